@@ -1,0 +1,1 @@
+"""Other libraries' signatures and layouts over the ops of this one."""

@@ -1,0 +1,91 @@
+"""Argument checks. Each error names the function, the argument, the expectation and the value."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+# Keeps a pixel's index within an image, and a texel's within a pyramid, in 32 bits.
+MAX_SIDE = 32768
+
+
+def shape(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) -> None:
+    """`tensor` has one of the `allowed` shapes, in which a string stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{where}: {name} must be a tensor, got {type(tensor).__name__}")
+    sizes = tensor.shape
+    for pattern in allowed:
+        if len(pattern) == len(sizes):
+            for expected, size in zip(pattern, sizes, strict=True):
+                if not isinstance(expected, str) and expected != size:
+                    break
+            else:
+                return
+    expectation = " or ".join(f"[{', '.join(map(str, pattern))}]" for pattern in allowed)
+    raise ValueError(f"{where}: {name} must be {expectation}, got {list(sizes)}")
+
+
+def floating(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) -> None:
+    shape(where, name, tensor, *allowed)
+    if not tensor.is_floating_point():
+        raise ValueError(f"{where}: {name} must be floating point, got {tensor.dtype}")
+
+
+def geometry(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) -> Tensor:
+    """The checked tensor, in float32 at least."""
+    floating(where, name, tensor, *allowed)
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
+
+
+def integer(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) -> None:
+    shape(where, name, tensor, *allowed)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{where}: {name} must be int32 or int64, got {tensor.dtype}")
+
+
+def index_range(where: str, name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
+    """Every index lies in [lowest, count). This reads the values, and so waits for the device."""
+    if indices.numel() > 0:
+        low, high = map(int, indices.aminmax())
+        if low < lowest or high >= count:
+            raise ValueError(
+                f"{where}: {name} must lie in [{lowest}, {count}), got {low if low < lowest else high}"
+            )
+
+
+def index_range_on_cpu(where: str, name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
+    """`index_range` where it is free. On CUDA the kernels assert it."""
+    if indices.is_cpu and not torch.compiler.is_compiling():
+        index_range(where, name, indices, count, lowest)
+
+
+def batch(where: str, **tensors: Tensor | None) -> int:
+    """The batch size of tensors whose batches are equal or 1."""
+    found = 1
+    for tensor in tensors.values():
+        if tensor is not None and tensor.shape[0] != 1:
+            if found not in (1, tensor.shape[0]):
+                sizes = [f"{name} {t.shape[0]}" for name, t in tensors.items() if t is not None]
+                raise ValueError(f"{where}: batches must be equal or 1, got {', '.join(sizes)}")
+            found = tensor.shape[0]
+    return found
+
+
+def choice(where: str, name: str, value: object, literal: Any) -> None:
+    """`value` is one of the values of the `Literal` type."""
+    if value not in get_args(literal):
+        raise ValueError(f"{where}: {name} must be one of {get_args(literal)}, got {value!r}")
+
+
+def image_size(where: str, name: str, size: Sequence[int]) -> tuple[int, int]:
+    """Height and width as Python integers."""
+    try:
+        height, width = size
+        height, width = operator.index(height), operator.index(width)
+    except (TypeError, ValueError):
+        raise ValueError(f"{where}: {name} must be (height, width), got {size!r}") from None
+    if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
+        raise ValueError(f"{where}: {name} must be from 1 to {MAX_SIDE}, got {height}×{width}")
+    return height, width

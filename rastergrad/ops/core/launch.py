@@ -1,0 +1,118 @@
+"""Declares and launches Triton kernels, with little Python on the way."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from rastergrad.ops.core.registration import shapes_only
+
+# For annotations: a tensor on the host, or None; its address inside the kernel.
+Pointer = tl.tensor
+
+
+class _Constants(SimpleNamespace):
+    """A named tuple of constants, in the form whose fields Triton 3.6 takes for constexprs."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+def _for_compiler(constant: Any) -> Any:
+    if not hasattr(constant, "_fields"):
+        return constant
+    return _Constants(**{name: tl.constexpr(value) for name, value in constant._asdict().items()})
+
+
+class Kernel:
+    """A kernel whose parameters are `Pointer`s, then typed scalars, then `tl.constexpr`s.
+
+    Scalars are never specialised on, so a new size compiles nothing.
+    """
+
+    def __init__(self, function: Callable[..., None], exact: bool) -> None:
+        kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+        scalars = [name for name, kind in kinds.items() if isinstance(kind, tl.dtype)]
+        self.pointer_count = sum(kind is Pointer for kind in kinds.values())
+        # A compiled kernel takes an argument for each constexpr, and ignores it.
+        self.placeholders = [None for kind in kinds.values() if kind is tl.constexpr]
+        self.jitted = triton.jit(function, do_not_specialize=scalars)
+        # `debug` keeps `tl.device_assert`; the overflow checks that come with it are too slow.
+        self.options = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": not exact}
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
+        """Run on a 1D grid. `constants` holds the constexprs, and may hold `num_warps`."""
+        if shapes_only.active or programs == 0:
+            return
+        device = arguments[0].get_device()
+        if device < 0:
+            self.launch_generic(programs, arguments, constants)
+        elif device == torch.cuda.current_device():
+            self.launch_compiled(device, programs, arguments, constants)
+        else:
+            with torch.cuda.device(device):
+                self.launch_compiled(device, programs, arguments, constants)
+
+    def launch_generic(
+        self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
+    ) -> Any:
+        """Triton's own route, which compiles if it must, or interprets."""
+        if not triton.knobs.runtime.interpret:
+            constants = {name: _for_compiler(value) for name, value in constants.items()}
+        return self.jitted[(programs,)](*arguments, **constants, **self.options)
+
+    def launch_compiled(
+        self, device: int, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
+    ) -> None:
+        """Launch through the compiled kernel's handle, at half the cost of the generic route."""
+        values, variant = list(arguments), [device, *constants.items()]
+        for position in range(self.pointer_count):
+            tensor = values[position]
+            if tensor is None:
+                variant.append(None)
+            else:
+                values[position] = address = tensor.data_ptr()
+                variant += tensor.dtype, address % 16 == 0
+        handle = self.compiled.get(tuple(variant))
+        if handle is None:
+            self.compiled[tuple(variant)] = self.launch_generic(programs, arguments, constants)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            handle[programs, 1, 1](*values, *self.placeholders, stream=stream)
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    return Kernel(function, exact=False)
+
+
+def exact_kernel(function: Callable[..., None]) -> Kernel:
+    """A kernel that rounds every product, as PyTorch does: it has no fused multiply-add."""
+    return Kernel(function, exact=True)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def blocks(count: int, block: int) -> int:
+    """How many blocks of `block` items hold `count` items."""
+    return -(-count // block)
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(int(count) - 1, 0).bit_length()
+
+
+def batch_stride(tensor: torch.Tensor | None) -> int:
+    """Rows from one view to the next in `tensor` [B, N, ...]; 0 where a batch of 1 is shared."""
+    return 0 if tensor is None or tensor.shape[0] == 1 else tensor.shape[1]

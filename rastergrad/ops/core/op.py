@@ -1,0 +1,183 @@
+"""The one way to define an op: a portable function, and a module of kernels that does the same."""
+
+import importlib
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks, registration
+
+Options = TypeVar("Options", bound=tuple[Any, ...])
+Tensors = Sequence[Tensor | None]
+Schedule = Literal["auto", "portable", "kernels"]
+
+_schedule: Schedule = "auto"
+
+
+@contextmanager
+def use_schedule(schedule: Schedule) -> Iterator[None]:
+    """Force one schedule in this process. By default kernels run on CUDA, except in float64.
+
+    "kernels" on CPU tensors needs `TRITON_INTERPRET=1`.
+    """
+    global _schedule
+    checks.choice("use_schedule", "schedule", schedule, Schedule)
+    previous, _schedule = _schedule, schedule
+    try:
+        yield
+    finally:
+        _schedule = previous
+
+
+class Op(Generic[Options]):
+    """Picks the schedule, and supplies autograd, autocast safety and `torch.compile` support.
+
+    `options` is a named tuple of numbers, strings and such tuples. The inputs are tensors on one
+    device; any but the first may be None. The two schedules are:
+
+    - `portable(options, *inputs) -> outputs`, differentiated by autograd, to any order.
+    - The module named `kernels`, imported on first use. It has `forward(options, *inputs) ->
+      outputs`, and `backward(options, needed, inputs, kept, grads) -> input gradients`, whose
+      trailing Nones may be left out. Both get contiguous tensors. `kept` are the outputs at the
+      positions `keeps`; `forward` may append outputs for that use alone. `grads` has None for
+      each output that the loss did not use.
+
+    If the input at `linear_in` is the only one that needs a gradient, it is not kept alive:
+    `backward` gets a stand-in of its shape and dtype.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: type[Options],
+        portable: Callable[..., Tensors],
+        kernels: str,
+        *,
+        keeps: tuple[int, ...] = (),
+        linear_in: int | None = None,
+    ) -> None:
+        self.name, self.portable, self.kernels_name = name, portable, kernels
+        self.keeps, self.linear_in = keeps, linear_in
+        self.operator = registration.register(self, options)
+
+    def __call__(self, options: Options, *inputs: Tensor | None) -> Any:
+        present = [tensor for tensor in inputs if tensor is not None]
+        device, in_float64, differentiated = present[0].device, False, False
+        for tensor in present:
+            if tensor.device != device:
+                raise ValueError(
+                    f"{self.name}: tensors must be on one device, got {device} and {tensor.device}"
+                )
+            in_float64 |= tensor.dtype == torch.float64
+            differentiated |= tensor.requires_grad
+        on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
+        if in_float64 or not on_kernels:
+            return self.run_portable(options, inputs)
+        inputs = _contiguous(inputs)
+        if torch.compiler.is_compiling():
+            return registration.call(self.operator, options, inputs)
+        if differentiated and torch.is_grad_enabled():
+            return _KernelFunction.apply(self, options, *inputs)
+        return self.kernels.forward(options, *inputs)
+
+    @cached_property
+    def kernels(self) -> Any:
+        try:
+            triton = importlib.import_module("triton")
+            if torch.cuda.is_available():
+                triton.runtime.driver.active.get_current_target()  # builds Triton's C helpers
+        except (ImportError, RuntimeError, subprocess.CalledProcessError) as error:
+            raise RuntimeError(
+                "rastergrad's CUDA kernels need Triton, a C compiler and Python's headers, as "
+                "torch.compile does (on Debian: apt install gcc python3-dev). Without them, run "
+                f"inside `with rastergrad.ops.use_schedule('portable'):`. Cause: {error}"
+            ) from error
+        return importlib.import_module(self.kernels_name)
+
+    def run_portable(self, options: Options, inputs: Tensors) -> Tensors:
+        assert inputs[0] is not None
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return self.portable(options, *inputs)
+
+    def remember(
+        self, ctx: Any, options: Options, needed: Sequence[bool], inputs: Tensors, outputs: Tensors
+    ) -> None:
+        """Store in an autograd context what `differentiate` needs."""
+        ctx.op, ctx.options, ctx.needed, ctx.stand_in = self, options, tuple(needed), None
+        saved = [*inputs, *(outputs[position] for position in self.keeps)]
+        if self.linear_in is not None and needed[self.linear_in] and sum(needed) == 1:
+            linear, saved[self.linear_in] = saved[self.linear_in], None
+            assert linear is not None
+            ctx.stand_in = linear.shape, linear.dtype, linear.device
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+
+    def recall(self, ctx: Any) -> tuple[Tensors, Tensors]:
+        """The inputs and the kept outputs."""
+        saved = list(ctx.saved_tensors)
+        if ctx.stand_in is not None:
+            assert self.linear_in is not None
+            shape, dtype, device = ctx.stand_in
+            saved[self.linear_in] = torch.empty_strided(
+                shape, [0] * len(shape), dtype=dtype, device=device
+            )
+        return saved[: len(ctx.needed)], saved[len(ctx.needed) :]
+
+    def run_backward(
+        self,
+        options: Options,
+        needed: Sequence[bool],
+        inputs: Tensors,
+        kept: Tensors,
+        grads: Tensors,
+    ) -> Tensors:
+        found = self.kernels.backward(options, needed, inputs, kept, _contiguous(grads))
+        return *found, *[None] * (len(inputs) - len(found))
+
+    def differentiate_portable(self, ctx: Any, grads: Tensors) -> Tensors:
+        """Gradients that can be differentiated again, which the kernels' cannot."""
+        inputs = list(self.recall(ctx)[0])
+        for position, tensor in enumerate(inputs):
+            if tensor is None or not ctx.needed[position]:
+                continue
+            if ctx.stand_in is None:
+                # A node of its own, or paths from one input to another would count twice.
+                inputs[position] = tensor.view_as(tensor)
+            else:
+                inputs[position] = torch.zeros_like(tensor, requires_grad=True)
+        pairs = zip(self.run_portable(ctx.options, inputs), grads, strict=False)
+        used = [(o, g) for o, g in pairs if o is not None and g is not None and o.requires_grad]
+        if not used:
+            return [None] * len(inputs)
+        outputs, upstream = zip(*used, strict=True)
+        wanted = [t for t, need in zip(inputs, ctx.needed, strict=True) if need and t is not None]
+        found = iter(
+            torch.autograd.grad(outputs, wanted, upstream, create_graph=True, allow_unused=True)
+        )
+        return [next(found) if need else None for need in ctx.needed]
+
+
+def _contiguous(tensors: Tensors) -> tuple[Tensor | None, ...]:
+    return tuple(tensor if tensor is None else tensor.contiguous() for tensor in tensors)
+
+
+class _KernelFunction(torch.autograd.Function):
+    """The eager route. A registered operator would double the cost of a small call."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op[Any], options: Any, *inputs: Tensor | None) -> Any:
+        outputs = op.kernels.forward(options, *inputs)
+        op.remember(ctx, options, ctx.needs_input_grad[2:], inputs, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        op = ctx.op
+        if torch.is_grad_enabled() or all(grad is None for grad in grads):
+            return None, None, *op.differentiate_portable(ctx, grads)
+        return None, None, *op.run_backward(ctx.options, ctx.needed, *op.recall(ctx), grads)

@@ -1,0 +1,107 @@
+"""Registers an op's kernels as PyTorch operators, which is how `torch.compile` sees them."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from rastergrad.ops.core.op import Op, Tensors
+
+_SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+
+
+class _Flag(threading.local):
+    active = False
+
+
+# While set, kernels are not launched, so their host code only states the shapes of its results.
+shapes_only = _Flag()
+
+
+def register(op: "Op[Any]", options_type: type) -> Any:
+    """Define `rastergrad::NAME` and `rastergrad::NAME_backward`, and return the first."""
+
+    def options_from(values: Sequence[Any]) -> Any:
+        return _unflatten(options_type, iter(values))
+
+    def forward(inputs: list[Tensor], *values: Any) -> list[Tensor]:
+        return _fill(op.kernels.forward(options_from(values), *_thin(inputs)))
+
+    def backward(
+        inputs: list[Tensor], kept: list[Tensor], grads: list[Tensor], needed: Any, *values: Any
+    ) -> list[Tensor]:
+        tensors = map(_thin, (inputs, kept, grads))
+        return _fill(op.run_backward(options_from(values), needed, *tensors))
+
+    fields = ", ".join(_schema_fields(options_type))
+    forward_operator = _define(op.name, f"Tensor[] inputs, {fields}", forward)
+    backward_operator = _define(
+        f"{op.name}_backward",
+        f"Tensor[] inputs, Tensor[] kept, Tensor[] grads, bool[] needed, {fields}",
+        backward,
+    )
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        tensors, *values = inputs
+        needed = [tensor.requires_grad for tensor in tensors]
+        op.remember(ctx, options_from(values), needed, _thin(tensors), _thin(output))
+
+    def differentiate(ctx: Any, grads: list[Tensor | None]) -> Any:
+        values = _flatten(ctx.options)
+        tensors = map(_fill, (*op.recall(ctx), grads))
+        found = _thin(backward_operator(*tensors, list(ctx.needed), *values))
+        return list(found), *[None] * len(values)
+
+    forward_operator.register_autograd(differentiate, setup_context=remember)
+    return forward_operator
+
+
+def call(operator: Any, options: tuple[Any, ...], inputs: "Tensors") -> "Tensors":
+    return _thin(operator(_fill(inputs), *_flatten(options)))
+
+
+def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -> Any:
+    def shapes(*arguments: Any) -> list[Tensor]:
+        shapes_only.active = True
+        try:
+            return function(*arguments)
+        finally:
+            shapes_only.active = False
+
+    schema = f"({parameters.removesuffix(', ')}) -> Tensor[]"
+    operator = torch.library.custom_op(
+        f"rastergrad::{name}", function, mutates_args=(), schema=schema
+    )
+    operator.register_fake(shapes)
+    return operator
+
+
+def _fill(tensors: "Tensors") -> list[Tensor]:
+    """An operator's lists cannot hold None, so an empty int16 tensor stands for it."""
+    return [torch.empty(0, dtype=torch.int16) if t is None else t for t in tensors]
+
+
+def _thin(tensors: Sequence[Tensor]) -> "Tensors":
+    return tuple(None if tensor.dtype == torch.int16 else tensor for tensor in tensors)
+
+
+def _schema_fields(options_type: type) -> Iterator[str]:
+    for name, kind in options_type.__annotations__.items():
+        if hasattr(kind, "_fields"):
+            yield from (f"{field}_of_{name}" for field in _schema_fields(kind))
+        else:
+            yield f"{_SCHEMA_TYPES.get(kind, 'str')} {name}"
+
+
+def _flatten(options: tuple[Any, ...]) -> list[Any]:
+    return [v for item in options for v in (_flatten(item) if isinstance(item, tuple) else [item])]
+
+
+def _unflatten(options_type: type, values: Iterator[Any]) -> Any:
+    kinds = options_type.__annotations__.values()
+    return options_type(
+        *(_unflatten(kind, values) if hasattr(kind, "_fields") else next(values) for kind in kinds)
+    )

@@ -1,0 +1,88 @@
+"""The one scatter helper: every atomic add of a gradient is made here.
+
+Float atomics round differently with their order. Under `torch.use_deterministic_algorithms` a
+kernel therefore runs twice. The first run finds each element's largest term, and the second adds
+the terms as 64-bit integers in units of that size, which is exact in any order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.core.launch import Kernel, Pointer
+
+# An element's largest term becomes this many units, which leaves room for 2³² terms.
+_UNITS = tl.constexpr(2.0**30)
+# Pooling costs two reductions over the tile, which a few atomics do not repay.
+_LEAST_POOL = tl.constexpr(12)
+
+
+def launch_scatter(
+    kernel: Kernel, programs: int, like: Sequence[Tensor | None], *arguments: Any, **constants: Any
+) -> list[Tensor | None]:
+    """Run a kernel whose first arguments are targets of `scatter_add`, and return their sums.
+
+    Each target is float32, has the shape of its entry in `like`, and is None where that is None.
+    The kernel may run twice, so its other stores must not accumulate.
+    """
+
+    def zeros(dtype: torch.dtype) -> list[Tensor | None]:
+        return [t if t is None else t.new_zeros(t.shape, dtype=dtype) for t in like]
+
+    if not torch.are_deterministic_algorithms_enabled():
+        sums = zeros(torch.float32)
+        kernel(programs, *sums, *arguments, **constants)
+        return sums
+    peaks = zeros(torch.int32)
+    kernel(programs, *peaks, *arguments, **constants)
+    pairs = [p if p is None else torch.stack([p, torch.zeros_like(p)], -1).long() for p in peaks]
+    kernel(programs, *pairs, *arguments, **constants)
+    return [
+        None
+        if peak is None or pair is None
+        else pair[..., 1] / _UNITS.value * peak.view(torch.float)
+        for peak, pair in zip(peaks, pairs, strict=True)
+    ]
+
+
+@triton.jit
+def scatter_add(target: Pointer, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """`target[offsets] += values`. The target's dtype tells which run of `launch_scatter` it is."""
+    if target.dtype.element_ty == tl.float32:
+        tl.atomic_add(target + offsets, values, mask, sem="relaxed")
+    elif target.dtype.element_ty == tl.int32:
+        magnitude = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # NaN sorts last, and so stays
+        tl.atomic_max(target + offsets, magnitude, mask, sem="relaxed")
+    else:
+        pair = target + 2 * offsets.to(tl.int64)
+        peak = tl.load(pair, mask, other=0).to(tl.int32).to(tl.float32, bitcast=True)
+        units = tl.where(peak > 0, values / peak * _UNITS, 0.0)
+        tl.atomic_add(pair + 1, units.to(tl.int64), mask, sem="relaxed")
+
+
+@triton.jit
+def elect(members: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Prepare to `pool` the lanes [N] that scatter to the same addresses.
+
+    Returns whether pooling pays, the lane that will carry the sum, and the lanes it relieves.
+    """
+    rank = tl.where(members, tl.arange(0, members.shape[0]), -1)
+    pays = tl.sum(members.to(tl.int32)) >= _LEAST_POOL
+    carrier = members & (rank == tl.max(rank)) & pays
+    return pays, carrier, members & ~carrier & pays
+
+
+@triton.jit
+def pool(values: tl.tensor, pays: tl.tensor, carrier: tl.tensor, relieved: tl.tensor) -> tl.tensor:
+    """`values` [N, C] with the rows of `relieved` added to the row of `carrier`.
+
+    Atomics on one address run one after another, so a crowd of them is slow.
+    """
+    if pays:
+        total = tl.sum(tl.where(relieved[:, None], values, 0.0), 0)
+        values += tl.where(carrier[:, None], total[None, :], 0.0)
+    return values

@@ -1,0 +1,66 @@
+"""The vocabulary of formulas, in PyTorch. `xp_triton` is the same vocabulary in Triton."""
+
+import torch
+from torch import Tensor, abs, ceil, exp, exp2, floor, log2, ones_like, sqrt, where, zeros_like
+
+__all__ = [
+    "Bound",
+    "abs",
+    "ceil",
+    "clamp",
+    "exp",
+    "exp2",
+    "floor",
+    "log2",
+    "maximum",
+    "minimum",
+    "ones_like",
+    "reciprocal",
+    "sqrt",
+    "to_float",
+    "to_int",
+    "where",
+    "with_gradient_of",
+    "zeros_like",
+]
+
+
+Bound = Tensor | float
+
+
+def minimum(value: Tensor, bound: Bound) -> Tensor:
+    """The lesser. At a tie the gradient goes to `value`."""
+    if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
+        return where(value > bound, bound, value)
+    return value.clamp(max=bound)  # type: ignore[arg-type]
+
+
+def maximum(value: Tensor, bound: Bound) -> Tensor:
+    """The greater. At a tie the gradient goes to `value`."""
+    if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
+        return where(value < bound, bound, value)
+    return value.clamp(min=bound)  # type: ignore[arg-type]
+
+
+def clamp(value: Tensor, low: Bound, high: Bound) -> Tensor:
+    return minimum(maximum(value, low), high)
+
+
+def reciprocal(value: Tensor) -> Tensor:
+    """Correctly rounded, so that both schedules get the same bits."""
+    return value.reciprocal()
+
+
+def to_int(value: Tensor) -> Tensor:
+    return value.to(torch.int32)
+
+
+def to_float(value: Bound, like: Tensor) -> Tensor:
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
+
+
+def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Exactly `value`, but differentiated as `surrogate`."""
+    if not surrogate.requires_grad:
+        return value
+    return value.detach() + (surrogate - surrogate.detach())

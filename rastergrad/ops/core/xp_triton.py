@@ -1,0 +1,41 @@
+"""The vocabulary of formulas, in Triton. See `xp`."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+def __getattr__(name: str) -> Any:
+    # Looked up late, because Triton's interpreter replaces these functions while it runs.
+    return getattr(tl, name)
+
+
+@triton.jit
+def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, low), high)
+
+
+@triton.jit
+def ones_like(value: tl.tensor) -> tl.tensor:
+    return tl.full(value.shape, 1, value.dtype)
+
+
+@triton.jit
+def reciprocal(value: tl.tensor) -> tl.tensor:
+    return tl.div_rn(ones_like(value), value)
+
+
+@triton.jit
+def to_int(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32)
+
+
+@triton.jit
+def to_float(value: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.cast(value, like.dtype)
+
+
+@triton.jit
+def with_gradient_of(value: tl.tensor, surrogate: tl.tensor) -> tl.tensor:
+    return value

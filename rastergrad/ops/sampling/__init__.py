@@ -1,0 +1,1 @@
+"""Sampling: mip pyramids, and filtered lookups in them."""

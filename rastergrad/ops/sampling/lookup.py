@@ -1,0 +1,164 @@
+"""Mipmapped, anisotropic texture lookup."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, expand_runs, map_chunks, slices, spread, take
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.sampling import filters, footprints
+from rastergrad.ops.sampling.footprints import Extent, Footprint
+from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
+from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, SUPPORT, Sampler, Wrap
+
+
+class Options(NamedTuple):
+    sampler: Sampler
+    channels: int
+    bias: float
+
+
+def sample_texture(
+    texture: Tensor | Pyramid,  # [Ht, Wt, C] or [B, Ht, Wt, C]
+    uv: Tensor,  # [B, H, W, 2]; (0, 0) is the top left corner
+    uv_derivatives: Tensor | None = None,  # [B, H, W, 2, 2]: u and v, per column and per row
+    *,
+    sampler: Sampler = DEFAULT_SAMPLER,
+    bias: float | Tensor = 0.0,  # or [B, H, W]
+    mask: Tensor | None = None,  # [B, H, W] bool
+) -> Tensor:  # [B, H, W, C], float32 at least; 0 outside `mask`
+    """Average the texture over each pixel's footprint.
+
+    `bias` is added to the mip level; without derivatives it is the level. Differentiable in the
+    texture, `uv`, the derivatives and `bias`. NaN among the last three counts as 0, and values
+    past ±2²³ as that limit.
+    """
+    where = "sample_texture"
+    uv = checks.geometry(where, "uv", uv, ("B", "H", "W", 2))
+    pixels = uv.shape[:3]
+    if uv_derivatives is None:
+        sampler = sampler._replace(footprint="point")
+    else:
+        uv_derivatives = checks.geometry(where, "uv_derivatives", uv_derivatives, (*pixels, 2, 2))
+        if sampler.footprint != "ellipse":
+            uv_derivatives = uv_derivatives.detach()
+    if mask is not None:
+        checks.shape(where, "mask", mask, pixels)
+        mask = mask.bool()
+    bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
+    options, pyramid = checked_arguments(where, texture, pixels[0], sampler, bias)
+    (color,) = _lookup(options, pyramid.texels, pyramid.table, uv, uv_derivatives, bias_map, mask)
+    return color  # type: ignore[no-any-return]
+
+
+def checked_arguments(
+    where: str, texture: Tensor | Pyramid, batch: int, sampler: Sampler, bias: float | Tensor
+) -> tuple[Options, Pyramid]:
+    sampler = sampler.checked(where)
+    if sampler.footprint == "point":
+        sampler = sampler._replace(anisotropy=1)
+    if not isinstance(texture, Pyramid):
+        finest_only = sampler.footprint == "point" and not isinstance(bias, Tensor) and bias <= 0
+        texture = mip_pyramid(texture, 1 if finest_only else None)
+    if texture.texels.shape[0] not in (1, batch):
+        raise ValueError(
+            f"{where}: texture's batch must be 1 or {batch}, got {texture.texels.shape[0]}"
+        )
+    constant_bias = 0.0 if isinstance(bias, Tensor) else float(bias)
+    return Options(sampler, texture.channels, constant_bias), texture
+
+
+class _Query(NamedTuple):
+    """Lookups [N] whose footprints are known."""
+
+    u: Tensor
+    v: Tensor
+    footprint: Footprint
+    first_texel: Tensor  # of the view's texture
+
+
+def portable(
+    options: Options,
+    texels: Tensor,
+    table: Tensor,
+    uv: Tensor,
+    derivatives: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor]:
+    dtype = torch.promote_types(texels.dtype, uv.dtype)
+    image = uv[..., 0]
+    index = torch.arange(image.numel(), device=uv.device)
+    if mask is not None:
+        index = index[mask.flatten()]
+
+    def planes(tensor: Tensor, count: int) -> Tensor:  # [count, N]
+        return take(tensor.reshape(image.numel(), count), index).to(dtype).T.contiguous()
+
+    u, v = planes(uv, 2)
+    slopes = u.new_zeros(4, len(u)) if derivatives is None else planes(derivatives, 4)
+    extent = Extent(*table[0, 1:3].to(dtype), u.new_tensor(len(table) - 1))  # type: ignore[call-arg]
+    footprint = footprints.footprint(
+        Varying(u, *slopes[:2]),
+        Varying(v, *slopes[2:]),
+        u.new_tensor(options.bias) if bias is None else planes(bias, 1)[0],
+        extent,
+        options.sampler,
+    )
+    view = index // max(image.shape[1:].numel(), 1) % len(texels)
+    queries = _Query(footprints.finite(u), footprints.finite(v), footprint, view * texels.shape[1])
+    rows = texels.flatten(0, 1).to(dtype)
+
+    def filtered(part: slice) -> Tensor:
+        return _filter(rows, table, take(queries, part), extent, options.sampler)
+
+    # Each chunk's backward fills a whole pyramid with zeros, so a large one needs large chunks.
+    budget = max(chunk_size(uv), len(rows) // 2) * 4 // SUPPORT[options.sampler.filter] ** 2
+    color = map_chunks(filtered, slices(footprint.taps.detach().ceil().long(), budget))
+    return (spread(color[:, : options.channels], index, image),)
+
+
+def _filter(
+    rows: Tensor, table: Tensor, queries: _Query, extent: Extent, sampler: Sampler
+) -> Tensor:  # [N, C']
+    footprint = queries.footprint
+    finer, coarser_share = footprints.blend_levels(footprint.level, extent.last_level, sampler)
+    blended = footprints.between_levels(footprint.level, extent.last_level) & sampler.blend_levels
+
+    # One probe for each tap on each of the two levels.
+    tap_counts = footprint.taps.detach().ceil().long()
+    owner, place = expand_runs(tap_counts * (1 + blended))
+    probes, tap_count = take(queries, owner), take(tap_counts, owner)
+    coarser = place >= tap_count
+    distance, weight = footprints.tap(
+        (place - tap_count * coarser).to(rows.dtype), probes.footprint.taps
+    )
+    share = take(coarser_share, owner)
+    weight = weight * share.where(coarser, 1 - share)
+    level = take(finer, owner) + coarser
+    first_texel, height, width = (take(column, level) for column in table.T[:3].contiguous())
+
+    u = probes.u + distance * probes.footprint.step_u
+    v = probes.v + distance * probes.footprint.step_v
+    column, column_weight = _axis(u, width, sampler.wrap_u, sampler)
+    row, row_weight = _axis(v, height, sampler.wrap_v, sampler)
+    texel = (probes.first_texel + first_texel + row * width)[:, None] + column
+    texel_weight = (weight * row_weight)[:, None] * column_weight
+    values = take(rows, texel.flatten()).view(*texel.shape, rows.shape[1])
+    colors = (values * texel_weight[..., None]).sum((0, 1))
+    return rows.new_zeros(len(finer), rows.shape[1]).index_add(0, owner, colors)
+
+
+def _axis(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> tuple[Tensor, Tensor]:
+    """The texels and their weights [support, N] along one axis."""
+    position, support = filters.locate(coordinate, size, wrap, sampler), SUPPORT[sampler.filter]
+    index = position.first + torch.arange(support, dtype=torch.int32, device=size.device)[:, None]
+    weights = [filters.texel_weight(k, position.fraction, sampler) for k in range(support)]
+    weight = filters.wrap_weight(torch.stack(weights), index, size, wrap)
+    return filters.wrap_index(index, size, wrap, sampler), weight
+
+
+_lookup = Op("sample_texture", Options, portable, f"{__name__}_kernels", linear_in=0)

@@ -1,0 +1,111 @@
+"""Mip pyramids, packed into one buffer."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.sampling.filters import area_share
+
+MAX_TEXELS = 2**31 - 1  # in all levels of one texture
+
+
+class Pyramid(NamedTuple):
+    """A texture's levels, ready for any number of lookups. Make one with `mip_pyramid`."""
+
+    texels: Tensor  # [B, N, C'] every level's rows in turn, float32 at least, channels padded
+    table: Tensor  # [L, 4] int32: each level's first texel, height, width and a zero
+    sizes: tuple[tuple[int, int], ...]
+    channels: int
+
+    @property
+    def levels(self) -> list[Tensor]:  # views [B, H, W, C], finest first
+        parts = self.texels[..., : self.channels].split([h * w for h, w in self.sizes], 1)
+        return [part.unflatten(1, size) for part, size in zip(parts, self.sizes, strict=True)]
+
+
+class Options(NamedTuple):
+    levels: int
+
+
+def mip_pyramid(
+    texture: Tensor | Sequence[Tensor],  # [H, W, C] or [B, H, W, C], or a list of such levels
+    levels: int | None = None,
+) -> Pyramid:
+    """Build a pyramid down to 1×1, or of at most `levels` levels. Differentiable.
+
+    Each level halves the sides, rounding down, and averages by area, so odd sizes lose nothing.
+    A list gives the levels themselves, finest first, in any sizes; each gets its own gradient.
+    """
+    where, listed = "mip_pyramid", not isinstance(texture, Tensor)
+    given = [texture] if isinstance(texture, Tensor) else list(texture)[:levels]
+    if not given or (levels is not None and levels < 1):
+        raise ValueError(f"{where}: a pyramid needs at least one level, got none")
+    for position, level in enumerate(given):
+        checks.floating(where, "texture", level, ("H", "W", "C"), ("B", "H", "W", "C"))
+        checks.image_size(where, "texture", level.shape[-3:-1])
+        given[position] = level if level.dim() == 4 else level[None]
+    batch, height, width, channels = given[0].shape
+    for level in given[1:]:
+        checks.shape(where, "each level", level, (batch, "H", "W", channels))
+    count = len(given) if listed else int(max(height, width)).bit_length()
+    options = Options(min(count, levels or count))
+    sizes = level_sizes(options, given)
+    if sum(h * w for h, w in sizes) > MAX_TEXELS:
+        raise ValueError(f"{where}: levels must hold at most {MAX_TEXELS} texels, got {sizes}")
+    texels, table = _mip_pyramid(options, *given)
+    return Pyramid(texels, table, sizes, channels)
+
+
+def level_sizes(options: Options, given: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+    """The sizes of the given levels, and of those that are averaged from the last of them."""
+    sizes = [(level.shape[1], level.shape[2]) for level in given]
+    height, width = sizes[-1]
+    for _ in range(options.levels - len(given)):
+        height, width = height // 2 or 1, width // 2 or 1
+        sizes.append((height, width))
+    return tuple(sizes)
+
+
+def level_offsets(sizes: Sequence[tuple[int, int]]) -> list[int]:
+    """Each level's first texel, and last the number of texels."""
+    return [0, *accumulate(height * width for height, width in sizes)]
+
+
+def padded_channels(channels: int) -> int:
+    """Kernels move a texel in pieces of 16 bytes."""
+    return channels if channels <= 2 else (channels + 3) // 4 * 4
+
+
+def portable(options: Options, *given: Tensor) -> Tensors:
+    sizes, channels = level_sizes(options, given), given[0].shape[-1]
+    dtype = torch.promote_types(given[0].dtype, torch.float32)
+    levels = [F.pad(level.to(dtype), (0, padded_channels(channels) - channels)) for level in given]
+    while len(levels) < options.levels:
+        levels.append(_halve(_halve(levels[-1], 1), 2))
+    rows = [(first, *size, 0) for first, size in zip(level_offsets(sizes), sizes, strict=False)]
+    table = torch.tensor(rows, dtype=torch.int32, device=given[0].device)
+    return torch.cat([level.flatten(1, 2) for level in levels], 1), table
+
+
+def _halve(level: Tensor, dim: int) -> Tensor:
+    size = level.shape[dim]
+    if size == 1:
+        return level
+    if size % 2 == 0:
+        even, odd = level.unflatten(dim, (-1, 2)).unbind(dim + 1)
+        return (even + odd) * 0.5
+    coarse = torch.arange(size // 2, device=level.device)
+    total = level.new_zeros(())
+    for fine in 2 * coarse, 2 * coarse + 1, 2 * coarse + 2:
+        share = area_share(fine, coarse, size, size // 2).to(level.dtype) / size
+        total = total + level.index_select(dim, fine) * share.view(-1, *[1] * (3 - dim))
+    return total
+
+
+_mip_pyramid = Op("mip_pyramid", Options, portable, f"{__name__}_kernels", keeps=(1,), linear_in=0)

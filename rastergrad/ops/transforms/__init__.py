@@ -1,0 +1,1 @@
+"""Transforms: points through 4×4 matrices."""

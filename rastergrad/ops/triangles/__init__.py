@@ -1,0 +1,1 @@
+"""Triangles: rasterization, interpolation, and both fused with a texture lookup."""

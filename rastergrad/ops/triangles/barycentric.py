@@ -1,0 +1,168 @@
+"""Formulas from a pixel and its face to barycentrics, depth and attributes, with their vjps.
+
+`first` and `second` are the perspective-correct weights of corners a and b. Corner c has the rest.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rastergrad.ops.core import xp
+from rastergrad.ops.core.varying import Varying, add, dot, scale
+from rastergrad.ops.triangles.coverage import Corner
+
+
+class Pixel(NamedTuple):
+    """A pixel's centre, in pixels from the middle of an image with these half sides."""
+
+    x: Tensor
+    y: Tensor
+    half_width: Tensor
+    half_height: Tensor
+
+
+class Offset(NamedTuple):
+    """A corner in homogeneous pixels, measured from the pixel."""
+
+    x: Tensor
+    y: Tensor
+    w: Tensor
+
+
+def pixel_at(row: Tensor, column: Tensor, height: int, width: int, like: Tensor) -> Pixel:
+    half_width, half_height = xp.to_float(width, like) * 0.5, xp.to_float(height, like) * 0.5
+    x, y = xp.to_float(column, like) + 0.5, xp.to_float(row, like) + 0.5
+    return Pixel(x - half_width, y - half_height, half_width, half_height)
+
+
+def _offset(corner: Corner, pixel: Pixel) -> Offset:
+    x = corner.x * pixel.half_width - pixel.x * corner.w
+    return Offset(x, corner.y * pixel.half_height - pixel.y * corner.w, corner.w)
+
+
+def _edge(p: Offset, q: Offset) -> Varying:
+    """The edge function and its screen derivatives are the three parts of p × q."""
+    return Varying(p.x * q.y - p.y * q.x, p.y * q.w - p.w * q.y, p.w * q.x - p.x * q.w)
+
+
+def _corner_vjp(p: Offset, q: Offset, grad_p: Varying, grad_q: Varying, pixel: Pixel) -> Corner:
+    """The clip gradient of a corner, from the next two and the edges opposite them."""
+    x = p.y * grad_q.value - p.w * grad_q.dy - (q.y * grad_p.value - q.w * grad_p.dy)
+    y = p.w * grad_q.dx - p.x * grad_q.value - (q.w * grad_p.dx - q.x * grad_p.value)
+    w = p.x * grad_q.dy - p.y * grad_q.dx - (q.x * grad_p.dy - q.y * grad_p.dx)
+    w -= pixel.x * x + pixel.y * y
+    return Corner(x * pixel.half_width, y * pixel.half_height, xp.zeros_like(w), w)
+
+
+def _inverse(value: Tensor) -> Tensor:
+    """1 / value, or 0 where a face with no area, or no face, makes that meaningless."""
+    usable = xp.abs(value) > 1e-30
+    return xp.where(usable, 1 / xp.where(usable, value, 1.0), 0.0)
+
+
+def _quotient(part: Varying, total: Varying) -> Varying:
+    inverse = _inverse(total.value)
+    value = part.value * inverse
+    return Varying(
+        value, (part.dx - value * total.dx) * inverse, (part.dy - value * total.dy) * inverse
+    )
+
+
+def _quotient_vjp(part: Varying, total: Varying, grad: Varying) -> tuple[Varying, Varying]:
+    inverse, result = _inverse(total.value), _quotient(part, total)
+    grad_value = grad.value - (grad.dx * total.dx + grad.dy * total.dy) * inverse
+    grad_part = scale(Varying(grad_value, grad.dx, grad.dy), inverse)
+    grad_total = Varying(
+        -dot(result, grad_part), -result.value * grad_part.dx, -result.value * grad_part.dy
+    )
+    return grad_part, grad_total
+
+
+def barycentrics(a: Corner, b: Corner, c: Corner, pixel: Pixel) -> tuple[Varying, Varying]:
+    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
+    edge_a, edge_b = _edge(q, r), _edge(r, p)
+    total = add(add(edge_a, edge_b), _edge(p, q))
+    first, second = _quotient(edge_a, total), _quotient(edge_b, total)
+    # Rounding can put a covered pixel just outside a sliver.
+    first_inside = xp.clamp(first.value, 0.0, 1.0)
+    second_inside = xp.clamp(second.value, 0.0, 1 - first_inside)
+    return (
+        Varying(xp.with_gradient_of(first_inside, first.value), first.dx, first.dy),
+        Varying(xp.with_gradient_of(second_inside, second.value), second.dx, second.dy),
+    )
+
+
+def barycentrics_vjp(
+    a: Corner, b: Corner, c: Corner, pixel: Pixel, grad_first: Varying, grad_second: Varying
+) -> tuple[Corner, Corner, Corner]:
+    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
+    edge_a, edge_b = _edge(q, r), _edge(r, p)
+    total = add(add(edge_a, edge_b), _edge(p, q))
+    grad_a, through_first = _quotient_vjp(edge_a, total, grad_first)
+    grad_b, through_second = _quotient_vjp(edge_b, total, grad_second)
+    grad_c = add(through_first, through_second)
+    grad_a, grad_b = add(grad_a, grad_c), add(grad_b, grad_c)
+    return (
+        _corner_vjp(q, r, grad_b, grad_c, pixel),
+        _corner_vjp(r, p, grad_c, grad_a, pixel),
+        _corner_vjp(p, q, grad_a, grad_b, pixel),
+    )
+
+
+def interpolate(a: Tensor, b: Tensor, c: Tensor, first: Varying, second: Varying) -> Varying:
+    """An attribute with the values a, b and c at the corners."""
+    change = add(scale(first, a - c), scale(second, b - c))
+    return Varying(c + change.value, change.dx, change.dy)
+
+
+def interpolate_values_vjp(
+    first: Varying, second: Varying, grad: Varying
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_a, grad_b = dot(grad, first), dot(grad, second)
+    return grad_a, grad_b, grad.value - grad_a - grad_b
+
+
+def interpolate_weights_vjp(
+    a: Tensor, b: Tensor, c: Tensor, grad: Varying
+) -> tuple[Varying, Varying]:
+    return scale(grad, a - c), scale(grad, b - c)
+
+
+def depth(a: Corner, b: Corner, c: Corner, first: Varying, second: Varying) -> Tensor:
+    """Clip z/w."""
+    z = interpolate(a.z, b.z, c.z, first, second)
+    return z.value * _inverse(interpolate(a.w, b.w, c.w, first, second).value)
+
+
+def _with_depth_vjp(grad: Corner, weight: Tensor, grad_z: Tensor, grad_w: Tensor) -> Corner:
+    return Corner(grad.x, grad.y, weight * grad_z, grad.w + weight * grad_w)
+
+
+def surface_vjp(
+    a: Corner,
+    b: Corner,
+    c: Corner,
+    pixel: Pixel,
+    grad_first: Varying,
+    grad_second: Varying,
+    grad_depth: Tensor,
+) -> tuple[Corner, Corner, Corner]:
+    """The vjp of `barycentrics` and `depth` together."""
+    first, second = barycentrics(a, b, c, pixel)
+    grad_z = grad_depth * _inverse(interpolate(a.w, b.w, c.w, first, second).value)
+    grad_w = -grad_z * depth(a, b, c, first, second)
+    through_first = (a.z - c.z) * grad_z + (a.w - c.w) * grad_w
+    through_second = (b.z - c.z) * grad_z + (b.w - c.w) * grad_w
+    grad_a, grad_b, grad_c = barycentrics_vjp(
+        a,
+        b,
+        c,
+        pixel,
+        Varying(grad_first.value + through_first, grad_first.dx, grad_first.dy),
+        Varying(grad_second.value + through_second, grad_second.dx, grad_second.dy),
+    )
+    return (
+        _with_depth_vjp(grad_a, first.value, grad_z, grad_w),
+        _with_depth_vjp(grad_b, second.value, grad_z, grad_w),
+        _with_depth_vjp(grad_c, 1 - first.value - second.value, grad_z, grad_w),
+    )

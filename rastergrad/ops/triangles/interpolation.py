@@ -1,0 +1,102 @@
+"""Interpolation of vertex attributes over rasterized triangles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.triangles import barycentric
+from rastergrad.ops.triangles.rasterization import Fragments, gather_corners
+from rastergrad.ops.triangles.visibility import corner_rows
+
+
+class Options(NamedTuple):
+    pass
+
+
+def interpolate(
+    values: Tensor,  # [V, C] or [B, V, C]
+    faces: Tensor,  # [F, 3] or [B, F, 3] into `values`; the rasterized faces, in the same order
+    fragments: Fragments,
+) -> Tensor:  # [B, H, W, C], 0 where empty
+    """Blend `values` over each pixel's face. Differentiable in them and in the barycentrics."""
+    return _checked_call("interpolate", values, faces, fragments, None)[0]
+
+
+def interpolate_with_derivatives(
+    values: Tensor, faces: Tensor, fragments: Fragments
+) -> tuple[Tensor, Tensor]:  # [B, H, W, C], [B, H, W, C, 2]
+    """`interpolate`, and each channel's change per column and per row, which texture lookups take.
+
+    The fragments must come from `rasterize(..., derivatives=True)`.
+    """
+    where = "interpolate_with_derivatives"
+    if fragments.derivatives is None:
+        raise ValueError(f"{where}: fragments must come from rasterize(..., derivatives=True)")
+    shape = *fragments.face.shape, 2, 2
+    slopes = checks.geometry(where, "fragments.derivatives", fragments.derivatives, shape)
+    return _checked_call(where, values, faces, fragments, slopes)
+
+
+def checked_attribute(
+    where: str, names: tuple[str, str], values: Tensor, faces: Tensor, batch: int
+) -> tuple[Tensor, Tensor]:
+    """An attribute [1 or B, V, C] and its index buffer [1 or B, F, 3]."""
+    checks.floating(where, names[0], values, ("V", "C"), (1, "V", "C"), (batch, "V", "C"))
+    checks.integer(where, names[1], faces, ("F", 3), (1, "F", 3), (batch, "F", 3))
+    checks.index_range_on_cpu(where, names[1], faces, values.shape[-2])
+    return values if values.dim() == 3 else values[None], faces if faces.dim() == 3 else faces[None]
+
+
+def _checked_call(
+    where: str, values: Tensor, faces: Tensor, fragments: Fragments, slopes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    face = fragments.face
+    checks.integer(where, "fragments.face", face, ("B", "H", "W"))
+    weights = checks.geometry(
+        where, "fragments.barycentrics", fragments.barycentrics, (*face.shape, 2)
+    )
+    values, faces = checked_attribute(where, ("values", "faces"), values, faces, len(face))
+    checks.index_range_on_cpu(where, "fragments.face", face, faces.shape[1], lowest=-1)
+    image, derivatives = _interpolate(Options(), values, faces, face, weights, slopes)
+    return image, derivatives
+
+
+def portable(
+    options: Options,
+    values: Tensor,
+    faces: Tensor,
+    face: Tensor,
+    weights: Tensor,
+    slopes: Tensor | None,
+) -> Tensors:
+    values = values.to(torch.promote_types(values.dtype, weights.dtype))
+    covered = (face.flatten() >= 0).nonzero()[:, 0]
+
+    def blend(part: slice) -> Tensor:  # [N, C, 1 or 3]
+        index = covered[part]
+        rows = corner_rows(faces, index // face.shape[1:].numel(), face.take(index), values)
+        a, b, c = gather_corners(values, rows)
+        first, second = weights.flatten(0, 2).index_select(0, index).T.contiguous()
+        if slopes is None:
+            flat = first.new_zeros(())
+            result = barycentric.interpolate(
+                a, b, c, Varying(first, flat, flat), Varying(second, flat, flat)
+            )
+            return result.value.T[..., None]
+        change = slopes.flatten(0, 2).index_select(0, index).permute(1, 2, 0).contiguous()
+        result = barycentric.interpolate(
+            a, b, c, Varying(first, *change[0]), Varying(second, *change[1])
+        )
+        return torch.stack(result, -1).transpose(0, 1)
+
+    found = map_chunks(blend, even_slices(len(covered), chunk_size(face)))
+    derivatives = None if slopes is None else spread(found[..., 1:], covered, face)
+    return spread(found[..., 0], covered, face), derivatives
+
+
+_interpolate = Op("interpolate", Options, portable, f"{__name__}_kernels")

@@ -1,0 +1,82 @@
+"""The fused path: from triangles to a filtered texture in one op."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.sampling import lookup
+from rastergrad.ops.sampling.pyramid import Pyramid
+from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
+from rastergrad.ops.triangles import interpolation, rasterization, visibility
+from rastergrad.ops.triangles.visibility import Cull, Tie, Visibility
+
+
+class TexturedImage(NamedTuple):
+    color: Tensor  # [B, H, W, C]; 0 where empty
+    alpha: Tensor  # [B, H, W, 1]; 1 where covered
+    depth: Tensor  # [B, H, W] clip z/w; infinity where empty
+    face: Tensor  # [B, H, W] int32; -1 where empty
+
+
+class Options(NamedTuple):
+    visibility: Visibility
+    lookup: lookup.Options
+
+
+def rasterize_textured(
+    clip: Tensor,  # [B, V, 4]
+    faces: Tensor,  # [F, 3] or [B, F, 3]
+    size: tuple[int, int],  # height, width
+    texture: Tensor | Pyramid,  # [Ht, Wt, C] or [B, Ht, Wt, C]
+    uv: Tensor,  # [T, 2] or [B, T, 2]
+    uv_faces: Tensor | None = None,  # like `faces`, which is the default
+    *,
+    sampler: Sampler = DEFAULT_SAMPLER,
+    bias: float = 0.0,
+    near: float | Tensor = -1.0,
+    far: float | Tensor = 1.0,
+    cull: Cull | Tensor = "none",
+    tie: Tie = "first",
+) -> TexturedImage:
+    """`rasterize`, `interpolate_with_derivatives` and `sample_texture`, whose arguments it takes.
+
+    On CUDA it stores no barycentrics, UVs or derivatives. Differentiable in the texture, `uv` and
+    `clip`; silhouettes get no gradient here.
+    """
+    where = "rasterize_textured"
+    seen, geometry = visibility.checked_arguments(where, clip, faces, size, near, far, cull, tie)
+    batch = geometry.clip.shape[0]
+    uv = checks.geometry(where, "uv", uv, ("T", 2), ("B", "T", 2))
+    uv, uv_faces = interpolation.checked_attribute(
+        where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
+    )
+    checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
+    filtering, pyramid = lookup.checked_arguments(where, texture, batch, sampler, bias)
+    inputs = pyramid.texels, pyramid.table, uv, uv_faces, *geometry
+    return TexturedImage(*_rasterize_textured(Options(seen, filtering), *inputs))
+
+
+def portable(
+    options: Options, texels: Tensor, table: Tensor, uv: Tensor, uv_faces: Tensor, *geometry: Tensor
+) -> Tensors:
+    face, weights, depth, slopes = rasterization.portable(
+        rasterization.Options(options.visibility, derivatives=True), *geometry
+    )
+    assert face is not None
+    assert weights is not None
+    image_uv, uv_derivatives = interpolation.portable(
+        interpolation.Options(), uv, uv_faces, face, weights, slopes
+    )
+    assert image_uv is not None
+    covered = face >= 0
+    (color,) = lookup.portable(
+        options.lookup, texels, table, image_uv, uv_derivatives, None, covered
+    )
+    return color, covered[..., None].to(color.dtype), depth, face
+
+
+_rasterize_textured = Op(
+    "rasterize_textured", Options, portable, f"{__name__}_kernels", keeps=(3,), linear_in=0
+)

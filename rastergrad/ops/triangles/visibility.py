@@ -1,0 +1,155 @@
+"""Which face each pixel sees: the arguments of that question, and its portable answer."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, slices, take
+from rastergrad.ops.triangles import coverage
+
+Cull = Literal["none", "back", "front"]
+Tie = Literal["first", "last"]
+
+MAX_TRIANGLES = 2**31 - 1  # faces times views
+
+
+class Visibility(NamedTuple):
+    height: int
+    width: int
+    near: float
+    far: float
+    cull: Cull
+    tie: Tie
+
+
+class Geometry(NamedTuple):
+    """The tensors that every rasterizing op takes first."""
+
+    clip: Tensor  # [B, V, 4]
+    faces: Tensor  # [1 or B, F, 3]
+    near: Tensor | None  # [1 or B, H, W]
+    far: Tensor | None  # [1 or B, H, W]
+    one_sided: Tensor | None  # [F] bool: the faces that `cull` applies to, if not all
+
+
+def checked_arguments(
+    where: str,
+    clip: Tensor,
+    faces: Tensor,
+    size: tuple[int, int],
+    near: float | Tensor,
+    far: float | Tensor,
+    cull: Cull | Tensor,
+    tie: Tie,
+) -> tuple[Visibility, Geometry]:
+    height, width = checks.image_size(where, "size", size)
+    clip = checks.geometry(where, "clip", clip, ("B", "V", 4))
+    checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
+    checks.index_range_on_cpu(where, "faces", faces, clip.shape[1])
+    faces = faces if faces.dim() == 3 else faces[None]
+    near_map = far_map = one_sided = None
+    if isinstance(near, Tensor):
+        near_map, near = checks.geometry(where, "near", near, ("B", height, width)).detach(), -1.0
+    if isinstance(far, Tensor):
+        far_map, far = checks.geometry(where, "far", far, ("B", height, width)).detach(), 1.0
+    if isinstance(cull, Tensor):
+        checks.shape(where, "cull", cull, (faces.shape[1],))
+        one_sided, cull = cull.bool(), "back"
+    checks.choice(where, "cull", cull, Cull)
+    checks.choice(where, "tie", tie, Tie)
+    batch = checks.batch(where, clip=clip, faces=faces, near=near_map, far=far_map)
+    if batch * faces.shape[1] > MAX_TRIANGLES:
+        raise ValueError(
+            f"{where}: views times faces must be at most {MAX_TRIANGLES}, "
+            f"got {batch} × {faces.shape[1]}"
+        )
+    if clip.shape[0] != batch:
+        clip = clip.expand(batch, -1, -1)
+    options = Visibility(height, width, float(near), float(far), cull, tie)
+    return options, Geometry(clip, faces, near_map, far_map, one_sided)
+
+
+def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Tensor:
+    """The rows [3, N] of `values` [1 or B, V, C], flattened, at the corners of N faces."""
+    if len(faces) > 1:
+        face = face + view * faces.shape[1]
+    rows = faces.flatten(0, 1).index_select(0, face).T.long().contiguous()
+    if len(values) == 1:
+        return rows
+    # An index out of range must not land in another view: make it one that PyTorch refuses.
+    return torch.where((rows >= 0) & (rows < values.shape[1]), rows + view * values.shape[1], -1)
+
+
+@torch.no_grad()
+def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    """The nearest face (-1 for none) and its z/w (infinity for none), each [B, H, W]."""
+    shape = len(geometry.clip), options.height, options.width
+    nearest_depth = geometry.clip.new_full((math.prod(shape),), math.inf)
+    nearest_face = torch.full_like(nearest_depth, -1, dtype=torch.int32)
+    first_wins = options.tie == "first"
+    for pixel, face, depth in _fragments(options, geometry):  # in order of face within a view
+        before = nearest_depth.index_select(0, pixel)
+        nearest_depth.scatter_reduce_(0, pixel, depth, "amin")
+        wins = depth == nearest_depth.index_select(0, pixel)
+        winners = (wins & (depth < before) if first_wins else wins).nonzero()[:, 0]
+        nearest_face.scatter_reduce_(
+            0,
+            take(pixel, winners),
+            take(face, winners).int(),
+            "amin" if first_wins else "amax",
+            include_self=False,
+        )
+    return nearest_face.view(shape), nearest_depth.view(shape)
+
+
+def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Chunks of (pixel in the flattened batch, face, depth) for everything that is drawn."""
+    clip, faces = geometry.clip, geometry.faces
+    height, width, face_count = options.height, options.width, faces.shape[1]
+    corners = coverage.project(coverage.Corner(*clip.flatten(0, 1).unbind(1)), height, width)
+    total = len(clip) * face_count
+    for part in even_slices(total, chunk_size(clip)):
+        number = torch.arange(part.start, min(part.stop, total), device=clip.device)
+        view, face = number // max(face_count, 1), number % max(face_count, 1)
+        a, b, c = (take(corners, rows) for rows in corner_rows(faces, view, face, clip))
+        box = coverage.bounding_box(a, b, c, height, width)
+        shown = coverage.may_show(a, b, c, options.near, options.far) & (coverage.box_area(box) > 0)
+        triangles = coverage.set_up(a, b, c)
+        for owner, row, column in _candidates(coverage.outline(a, b, c), box, shown):
+            drawn, back, depth = coverage.cover(take(triangles, owner), row, column)
+            pixel, owner_face = (
+                (take(view, owner) * height + row) * width + column,
+                take(face, owner),
+            )
+            drawn &= (depth >= options.near) & (depth <= options.far)
+            if geometry.near is not None:
+                drawn &= depth >= geometry.near.take(pixel % geometry.near.numel())
+            if geometry.far is not None:
+                drawn &= depth <= geometry.far.take(pixel % geometry.far.numel())
+            if options.cull != "none":
+                culled = back if options.cull == "back" else ~back
+                if geometry.one_sided is not None:
+                    culled &= take(geometry.one_sided, owner_face)
+                drawn &= ~culled
+            kept = drawn.nonzero()[:, 0]
+            yield take(pixel, kept), take(owner_face, kept), take(depth, kept)
+
+
+def _candidates(
+    outlines: coverage.Outline, box: coverage.Box, shown: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Chunks of (triangle, row, column) that hold every pixel that the triangles cover."""
+    row_counts, budget = (box.last_row - box.first_row + 1) * shown, chunk_size(shown)
+    for triangles in slices(row_counts, budget):
+        owner, place = expand_runs(row_counts[triangles])
+        owner += triangles.start
+        row = take(box.first_row, owner) + place
+        first, last = coverage.row_span(take(outlines, owner), take(box, owner), row)
+        lengths = (last - first + 1).clamp(min=0)
+        for rows in slices(lengths, budget):
+            span, place = expand_runs(lengths[rows])
+            yield take(owner[rows], span), take(row[rows], span), take(first[rows], span) + place

@@ -1,0 +1,1 @@
+"""Cameras, the things that they see, and the renderers."""

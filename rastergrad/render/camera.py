@@ -1,0 +1,311 @@
+"""Batches of pinhole and orthographic cameras."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.ops.core import checks
+
+Projection = Literal["perspective", "orthographic"]
+Vectors = Tensor | Sequence[float] | Sequence[Sequence[float]]
+
+DEFAULT_NEAR = 1e-3
+# Orthographic clip z is depth times this. A power of two loses no bits, and needs no far plane.
+_ORTHOGRAPHIC_Z_SCALE = 2.0**-32
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """B cameras with OpenCV axes (x right, y down, z forward) and one image size.
+
+    Every tensor is differentiable, and a batch of 1 among them is broadcast. A point (x, y, z) in
+    camera space lands on pixel `focal * (x, y) / z + center`; an orthographic camera does not
+    divide. The centre of the top-left pixel is (0.5, 0.5).
+    """
+
+    camera_from_world: Tensor  # [B, 4, 4]
+    focal: Tensor  # [B, 2] in pixels; per world unit if orthographic
+    center: Tensor  # [B, 2] in pixels
+    size: tuple[int, int]  # height, width
+    near: float = DEFAULT_NEAR
+    far: float = math.inf
+    projection: Projection = "perspective"
+
+    def __post_init__(self) -> None:
+        shapes = {"camera_from_world": ("B", 4, 4), "focal": ("B", 2), "center": ("B", 2)}
+        fields = {n: checks.geometry("Camera", n, getattr(self, n), s) for n, s in shapes.items()}
+        batch = checks.batch("Camera", **fields)
+        for name, tensor in fields.items():
+            if len(tensor) != batch:
+                tensor = tensor.expand(batch, *tensor.shape[1:])
+            object.__setattr__(self, name, tensor)
+        object.__setattr__(self, "size", checks.image_size("Camera", "size", self.size))
+        checks.choice("Camera", "projection", self.projection, Projection)
+        if not self.near < self.far or (self.projection == "perspective" and self.near <= 0):
+            raise ValueError(
+                "Camera: near must be less than far, and positive under perspective, "
+                f"got near {self.near} and far {self.far}"
+            )
+
+    @classmethod
+    def perspective(
+        cls,
+        camera_from_world: Tensor,  # [B, 4, 4]
+        size: tuple[int, int],
+        *,
+        fov: Tensor | float = 40.0,  # [B] or one
+        near: float = DEFAULT_NEAR,
+        far: float = math.inf,
+    ) -> "Camera":
+        """Centred pinhole cameras with a vertical field of view of `fov` degrees."""
+        half_extent = torch.tan(_like(fov, camera_from_world) * (math.pi / 360))
+        return cls(camera_from_world, *_centred(half_extent, size), size, near, far)
+
+    @classmethod
+    def orthographic(
+        cls,
+        camera_from_world: Tensor,  # [B, 4, 4]
+        size: tuple[int, int],
+        *,
+        extent: Tensor | float = 2.0,  # [B] or one
+        near: float = 0.0,
+        far: float = math.inf,
+    ) -> "Camera":
+        """Centred orthographic cameras whose image is `extent` world units high."""
+        intrinsics = _centred(_like(extent, camera_from_world) / 2, size)
+        return cls(camera_from_world, *intrinsics, size, near, far, "orthographic")
+
+    @classmethod
+    def look_at(
+        cls,
+        eye: Vectors,  # [B, 3] or [3]
+        target: Vectors = (0.0, 0.0, 0.0),
+        *,
+        size: tuple[int, int],
+        up: Vectors = (0.0, 1.0, 0.0),
+        fov: Tensor | float = 40.0,
+        extent: Tensor | float | None = None,
+        near: float = DEFAULT_NEAR,
+        far: float = math.inf,
+    ) -> "Camera":
+        """Cameras at `eye` that face `target`: orthographic if `extent` is given."""
+        pose = _pose_looking_at(eye, target, up)
+        if extent is None:
+            return cls.perspective(pose, size, fov=fov, near=near, far=far)
+        return cls.orthographic(pose, size, extent=extent, near=near, far=far)
+
+    @classmethod
+    def orbit(
+        cls,
+        bounds: Tensor,  # [2, 3] least and greatest corner
+        views: int = 8,
+        *,
+        size: tuple[int, int] = (512, 512),
+        elevation: Tensor | float = 20.0,  # [views] or one
+        azimuth: float = 0.0,
+        up: Vectors = (0.0, 1.0, 0.0),
+        fov: float = 40.0,
+        projection: Projection = "perspective",
+    ) -> "Camera":
+        """Cameras spaced evenly around `up` that each see the whole box. Angles are in degrees.
+
+        With y up, azimuth 0 looks from +z and 90 from +x.
+        """
+        bounds = checks.geometry("Camera.orbit", "bounds", bounds, (2, 3)).detach()
+        height, width = checks.image_size("Camera.orbit", "size", size)
+        checks.choice("Camera.orbit", "projection", projection, Projection)
+        if views < 1:
+            raise ValueError(f"Camera.orbit: views must be at least 1, got {views}")
+        radius = float((bounds[1] - bounds[0]).norm()) / 2 or 1.0
+        narrowing = min(width / height, 1.0)
+        distance = radius / math.sin(math.atan(math.tan(math.radians(fov) / 2) * narrowing))
+        turn = (azimuth + 360 / views * _like(range(views), bounds)).deg2rad()[:, None]
+        tilt = _like(elevation, bounds).deg2rad().reshape(-1, 1)
+        pole = F.normalize(_like(up, bounds), dim=-1)
+        right = _perpendicular(pole, _like((0.0, 0.0, 1.0), bounds))
+        level = turn.sin() * right + turn.cos() * torch.linalg.cross(right, pole)
+        return cls.look_at(
+            bounds.mean(0) + distance * (tilt.cos() * level + tilt.sin() * pole),
+            bounds.mean(0),
+            size=size,
+            up=tilt.cos() * pole - tilt.sin() * level,
+            fov=fov,
+            extent=2 * radius / narrowing if projection == "orthographic" else None,
+            near=DEFAULT_NEAR * radius,
+        )
+
+    @classmethod
+    def from_opencv(
+        cls,
+        intrinsics: Tensor,  # [B, 3, 3] or [3, 3]
+        rotation: Tensor,  # [B, 3, 3] or [3, 3]
+        translation: Tensor,  # [B, 3] or [3]
+        size: tuple[int, int],
+        *,
+        near: float = DEFAULT_NEAR,
+        far: float = math.inf,
+    ) -> "Camera":
+        """From OpenCV's K, R and t, which put pixel centres at integers."""
+        where = "Camera.from_opencv"
+        intrinsics = _batched(where, "intrinsics", intrinsics, 3, 3)
+        rotation = _batched(where, "rotation", rotation, 3, 3)
+        translation = _batched(where, "translation", translation, 3)
+        checks.batch(where, intrinsics=intrinsics, rotation=rotation, translation=translation)
+        focal = intrinsics.diagonal(dim1=1, dim2=2)[:, :2]
+        pose = _sheared(rigid_transform(rotation, translation), intrinsics[:, 0, 1] / focal[:, 0])
+        return cls(pose, focal, intrinsics[:, :2, 2] + 0.5, size, near, far)
+
+    @classmethod
+    def from_opengl(
+        cls,
+        view: Tensor,  # [B, 4, 4] or [4, 4]
+        projection: Tensor,  # [B, 4, 4] or [4, 4]
+        size: tuple[int, int],
+    ) -> "Camera":
+        """From OpenGL's view and projection matrices, which act on column vectors.
+
+        The images come out upright, with row 0 on top. The clip planes are the first camera's.
+        """
+        view = _batched("Camera.from_opengl", "view", view, 4, 4)
+        projection = _batched("Camera.from_opengl", "projection", projection, 4, 4)
+        height, width = checks.image_size("Camera.from_opengl", "size", size)
+        (z_scale, z_offset), w_row = projection[0, 2:, 2:].tolist()
+        kind: Projection
+        if w_row == [-1, 0]:
+            kind, shift = "perspective", -projection[:, :2, 2]
+            near = z_offset / (z_scale - 1)
+            far = z_offset / (z_scale + 1) if z_scale < -1 else math.inf
+        elif w_row == [0, 1]:
+            kind, shift = "orthographic", projection[:, :2, 3]
+            near, far = (z_offset + 1) / z_scale, (z_offset - 1) / z_scale
+        else:
+            raise ValueError(
+                "Camera.from_opengl: projection's last row must be (0, 0, -1, 0) or (0, 0, 0, 1), "
+                f"got {projection[0, 3].tolist()}; is it transposed?"
+            )
+        half = _like((width / 2, height / 2), projection)
+        focal = projection.diagonal(dim1=1, dim2=2)[:, :2] * half
+        pose = view * _like((1, -1, -1, 1), view)[:, None]
+        pose = _sheared(pose, -projection[:, 0, 1] / projection[:, 0, 0])
+        return cls(pose, focal, half * (1 + shift * _like((1, -1), shift)), size, near, far, kind)
+
+    def __len__(self) -> int:
+        return len(self.camera_from_world)
+
+    def __getitem__(self, index: int | slice | Tensor | list[int]) -> "Camera":
+        """Some of the cameras. An integer gives a batch of 1."""
+        pose, focal, center = self.camera_from_world[index], self.focal[index], self.center[index]
+        if pose.dim() == 2:
+            pose, focal, center = pose[None], focal[None], center[None]
+        return replace(self, camera_from_world=pose, focal=focal, center=center)
+
+    def to(self, target: torch.device | torch.dtype | str) -> "Camera":
+        """The cameras on another device or in another dtype."""
+        tensors = self.camera_from_world, self.focal, self.center
+        pose, focal, center = moved = [tensor.to(target) for tensor in tensors]
+        if all(new is old for new, old in zip(moved, tensors, strict=True)):
+            return self
+        return replace(self, camera_from_world=pose, focal=focal, center=center)
+
+    def resized(self, size: tuple[int, int]) -> "Camera":
+        """The same views at another resolution."""
+        height, width = checks.image_size("Camera.resized", "size", size)
+        ratios = width / self.size[1], height / self.size[0]
+        focal, center = _scaled(self.focal, *ratios), _scaled(self.center, *ratios)
+        return replace(self, focal=focal, center=center, size=size)
+
+    @property
+    def world_from_camera(self) -> Tensor:  # [B, 4, 4]
+        return torch.linalg.inv_ex(self.camera_from_world).inverse  # type: ignore[no-any-return]
+
+    @property
+    def position(self) -> Tensor:  # [B, 3]
+        return self.world_from_camera[:, :3, 3]
+
+    @property
+    def clip_from_world(self) -> Tensor:  # [B, 4, 4]
+        # Row by row, because a matrix product would be cut short by autocast or TF32.
+        xy, forward, constant = self.camera_from_world.split([2, 1, 1], 1)
+        if self.projection == "perspective":
+            z, w = constant * -self.near, forward
+        else:
+            z, w = forward * _ORTHOGRAPHIC_Z_SCALE, constant
+        x, y = torch.addcmul(self.focal[..., None] * xy, self.center[..., None], w).split(1, 1)
+        height, width = self.size
+        return torch.cat([x * (2 / width) - w, y * (2 / height) - w, z, w], 1)
+
+    @property
+    def depth_bounds(self) -> tuple[float, float]:
+        """The near and far planes as clip z/w, for the rasterizer."""
+        if self.projection == "perspective":
+            return -1.0, -self.near / self.far
+        return self.near * _ORTHOGRAPHIC_Z_SCALE, self.far * _ORTHOGRAPHIC_Z_SCALE
+
+    def project(self, points: Tensor) -> Tensor:
+        """World points [V, 3] or [B, V, 3] in clip space, [B, V, 4]."""
+        return ops.transform_points(self.clip_from_world, points)
+
+    def view_depth(self, clip_depth: Tensor) -> Tensor:
+        """The distance along the optical axis for clip z/w; 0 for infinity, which is "empty"."""
+        if self.projection == "perspective":
+            return clip_depth.new_full((), -self.near) / clip_depth
+        return clip_depth.nan_to_num(posinf=0.0) / _ORTHOGRAPHIC_Z_SCALE
+
+
+def rigid_transform(rotation: Tensor, translation: Tensor) -> Tensor:
+    """The matrices [B, 4, 4] of x -> rotation [B, 3, 3] @ x + translation [B, 3]."""
+    linear = F.pad(rotation, (0, 1, 0, 1))
+    return linear + F.pad(F.pad(translation, (0, 1), value=1.0)[..., None], (3, 0))
+
+
+def _like(values: Vectors | float, like: Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=like.dtype, device=like.device)
+
+
+def _batched(where: str, name: str, tensor: Tensor, *shape: int) -> Tensor:
+    return checks.geometry(where, name, tensor, ("B", *shape), shape).reshape(-1, *shape)
+
+
+def _scaled(pairs: Tensor, x_factor: float, y_factor: float) -> Tensor:
+    return torch.stack([pairs[:, 0] * x_factor, pairs[:, 1] * y_factor], 1)
+
+
+def _centred(half_extent: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Focal lengths and centres [B, 2] that put `half_extent` at the image's lower edge."""
+    height, width = checks.image_size("Camera", "size", size)
+    focal = (height / 2 / half_extent).reshape(-1, 1).expand(-1, 2)
+    return focal, _scaled(torch.ones_like(focal), width / 2, height / 2)
+
+
+def _sheared(pose: Tensor, skew: Tensor) -> Tensor:
+    """Skewed pixels are square pixels behind a sheared pose."""
+    return pose + F.pad(skew[:, None, None] * pose[:, 1:2], (0, 0, 0, 3))
+
+
+def _perpendicular(axis: Tensor, other: Tensor) -> Tensor:
+    """The unit vectors [..., 3] along `axis` × `other`; if those are parallel, any across `axis`."""
+    axis, other = torch.broadcast_tensors(axis, F.normalize(other, dim=-1))
+    across = torch.linalg.cross(axis, other)
+    spare = F.one_hot(axis.abs().argmin(-1), 3).to(axis.dtype)
+    spare = spare - (spare * axis).sum(-1, keepdim=True) * axis
+    return F.normalize(across.where(across.norm(dim=-1, keepdim=True) > 1e-6, spare), dim=-1)
+
+
+def _pose_looking_at(eye: Vectors, target: Vectors, up: Vectors) -> Tensor:  # [B, 4, 4]
+    given = [v for v in (eye, target, up) if isinstance(v, Tensor) and v.is_floating_point()]
+    like = given[0] if given else torch.empty(0)
+    eye, target, up = (
+        _batched("Camera.look_at", name, _like(vectors, like), 3)
+        for name, vectors in (("eye", eye), ("target", target), ("up", up))
+    )
+    checks.batch("Camera.look_at", eye=eye, target=target, up=up)
+    forward = F.normalize(target - eye, dim=-1).expand(max(map(len, (eye, target, up))), 3)
+    right = _perpendicular(forward, up)
+    rotation = torch.stack([right, torch.linalg.cross(forward, right), forward], 1)
+    return rigid_transform(rotation, -(rotation * eye[:, None]).sum(-1))

@@ -1,0 +1,17 @@
+"""How the scene's modules hold the tensors that they are given."""
+
+from torch import Tensor, nn
+
+
+def hold(module: nn.Module, name: str, tensor: Tensor | None, *, trainable: bool) -> None:
+    """Store `tensor` as a parameter that shares its memory, as `nn.Parameter` does.
+
+    A tensor that already takes part in autograd, such as a network's output, is stored as it is,
+    so that gradients keep flowing to it.
+    """
+    if tensor is None or isinstance(tensor, nn.Parameter):
+        module.register_parameter(name, tensor)
+    elif tensor.requires_grad:
+        module.register_buffer(name, tensor)
+    else:
+        module.register_parameter(name, nn.Parameter(tensor.contiguous(), trainable))

@@ -1,0 +1,1 @@
+"""Whole scenes, their files, and fitting them to photos."""
