@@ -50,7 +50,7 @@ class Kernel:
         """Run on a 1D grid. `constants` holds the constexprs, and may hold `num_warps`."""
         if shapes_only.active or programs == 0:
             return
-        device = arguments[0].get_device()
+        device = next(tensor for tensor in arguments if tensor is not None).get_device()
         if device < 0:
             self.launch_generic(programs, arguments, constants)
         elif device == torch.cuda.current_device():
@@ -116,3 +116,8 @@ def power_of_two(count: int) -> int:
 def batch_stride(tensor: torch.Tensor | None) -> int:
     """Rows from one view to the next in `tensor` [B, N, ...]; 0 where a batch of 1 is shared."""
     return 0 if tensor is None or tensor.shape[0] == 1 else tensor.shape[1]
+
+
+def empty_if(needed: bool, like: torch.Tensor | None) -> torch.Tensor | None:
+    """Room for the gradient of `like`, if it is needed."""
+    return torch.empty_like(like) if needed and like is not None else None

@@ -6,7 +6,7 @@ the terms as 64-bit integers in units of that size, which is exact in any order.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -64,25 +64,26 @@ def scatter_add(target: Pointer, offsets: tl.tensor, values: tl.tensor, mask: tl
         tl.atomic_add(pair + 1, units.to(tl.int64), mask, sem="relaxed")
 
 
-@triton.jit
-def elect(members: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Prepare to `pool` the lanes [N] that scatter to the same addresses.
+class Crowd(NamedTuple):
+    """Lanes [N] that scatter to the same addresses, where atomics would run one after another."""
 
-    Returns whether pooling pays, the lane that will carry the sum, and the lanes it relieves.
-    """
+    worth_pooling: tl.tensor  # []
+    carrier: tl.tensor  # the lane that will add for all
+    relieved: tl.tensor  # the others
+
+
+@triton.jit
+def elect(members: tl.tensor) -> Crowd:
     rank = tl.where(members, tl.arange(0, members.shape[0]), -1)
-    pays = tl.sum(members.to(tl.int32)) >= _LEAST_POOL
-    carrier = members & (rank == tl.max(rank)) & pays
-    return pays, carrier, members & ~carrier & pays
+    worth_pooling = tl.sum(members.to(tl.int32)) >= _LEAST_POOL
+    carrier = members & (rank == tl.max(rank))
+    return Crowd(worth_pooling, carrier, tl.where(worth_pooling, members & ~carrier, False))
 
 
 @triton.jit
-def pool(values: tl.tensor, pays: tl.tensor, carrier: tl.tensor, relieved: tl.tensor) -> tl.tensor:
-    """`values` [N, C] with the rows of `relieved` added to the row of `carrier`.
-
-    Atomics on one address run one after another, so a crowd of them is slow.
-    """
-    if pays:
-        total = tl.sum(tl.where(relieved[:, None], values, 0.0), 0)
-        values += tl.where(carrier[:, None], total[None, :], 0.0)
+def pool(values: tl.tensor, crowd: Crowd) -> tl.tensor:
+    """`values` [N, C], with the rows of the relieved lanes added to the carrier's."""
+    if crowd.worth_pooling:
+        total = tl.sum(tl.where(crowd.relieved[:, None], values, 0.0), 0)
+        values += tl.where(crowd.carrier[:, None], total[None, :], 0.0)
     return values

@@ -6,9 +6,13 @@ import triton
 import triton.language as tl
 
 from rastergrad.ops.core.launch import Pointer, blocks, power_of_two
+from rastergrad.ops.core.varying import Varying
 
 TILE_PIXELS = 128
 TILE_WIDTH = 16
+
+# The width of the block that holds rows of so many values.
+lanes_for = triton.constexpr_function(power_of_two)
 
 
 class Tile(NamedTuple):
@@ -23,7 +27,7 @@ class Tile(NamedTuple):
 
 def tiling(batch: int, height: int, width: int, channels: int = 1) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the constants for `pixel_tile`, with `channels` per pixel."""
-    pixels = max(min(TILE_PIXELS, 2048 // power_of_two(channels)), 1)
+    pixels = max(min(TILE_PIXELS, 16 * TILE_PIXELS // power_of_two(channels)), 1)
     columns = pixels if height == 1 else min(TILE_WIDTH, pixels)
     programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
     return programs, {"TILE": Tiling(pixels, columns), "num_warps": max(TILE_PIXELS // 32, 1)}
@@ -49,12 +53,6 @@ def pixel_tile(height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Tile:
 @triton.jit
 def any_lane(mask: tl.tensor) -> tl.tensor:
     return tl.max(mask.to(tl.int32)) != 0
-
-
-@triton.constexpr_function
-def lanes_for(count: int) -> int:
-    """The width of the block that holds rows of `count` values."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 @triton.jit
@@ -86,6 +84,15 @@ def store_rows(
 
 
 @triton.jit
+def load_or(array: Pointer, index: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`array[index]`, or `other` where masked or if there is no array."""
+    if array is None:
+        return tl.zeros(index.shape, tl.float32) + other
+    else:
+        return tl.load(array + index, mask, other=other)
+
+
+@triton.jit
 def stack4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     """Four [N] as [N, 4], which moves as one 16-byte access."""
     return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [a.shape[0], 4])
@@ -97,3 +104,26 @@ def unstack4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
     a, c = tl.split(even)
     b, d = tl.split(odd)
     return a, b, c, d
+
+
+@triton.jit
+def load_pair(
+    values: Pointer, slopes: Pointer, tile: Tile, mask: tl.tensor
+) -> tuple[Varying, Varying]:
+    """Two quantities from [B, H, W, 2] and [B, H, W, 2, 2]. A missing array reads as zeros."""
+    zero = tl.zeros(mask.shape, tl.float32)
+    a, b, a_dx, a_dy, b_dx, b_dy = zero, zero, zero, zero, zero, zero
+    if values is not None:
+        a, b = tl.split(load_rows(values, tile.index, mask, 2))
+    if slopes is not None:
+        a_dx, a_dy, b_dx, b_dy = unstack4(load_rows(slopes, tile.index, mask, 4))
+    return Varying(a, a_dx, a_dy), Varying(b, b_dx, b_dy)
+
+
+@triton.jit
+def store_pair(values: Pointer, slopes: Pointer, tile: Tile, a: Varying, b: Varying) -> None:
+    """The reverse of `load_pair`."""
+    if values is not None:
+        store_rows(values, tile.index, tl.join(a.value, b.value), tile.inside, 2)
+    if slopes is not None:
+        store_rows(slopes, tile.index, stack4(a.dx, a.dy, b.dx, b.dy), tile.inside, 4)

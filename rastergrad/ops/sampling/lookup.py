@@ -43,8 +43,6 @@ def sample_texture(
         sampler = sampler._replace(footprint="point")
     else:
         uv_derivatives = checks.geometry(where, "uv_derivatives", uv_derivatives, (*pixels, 2, 2))
-        if sampler.footprint != "ellipse":
-            uv_derivatives = uv_derivatives.detach()
     if mask is not None:
         checks.shape(where, "mask", mask, pixels)
         mask = mask.bool()
@@ -100,6 +98,8 @@ def portable(
 
     u, v = planes(uv, 2)
     slopes = u.new_zeros(4, len(u)) if derivatives is None else planes(derivatives, 4)
+    if options.sampler.footprint != "ellipse":
+        slopes = slopes.detach()
     extent = Extent(*table[0, 1:3].to(dtype), u.new_tensor(len(table) - 1))  # type: ignore[call-arg]
     footprint = footprints.footprint(
         Varying(u, *slopes[:2]),

@@ -1,0 +1,66 @@
+"""Time the rows of targets.csv beside whichever peers are installed: python -m benchmarks.run"""
+
+import argparse
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import mesh_tasks
+from benchmarks.contest import mebibytes, milliseconds
+
+FOLDER = Path(__file__).parent
+TASKS = {**mesh_tasks.TASKS}
+
+
+def measure(target: dict[str, str], device: str) -> dict[str, Any]:
+    """One row of results. The peer is the fastest installed one, or else the recorded one."""
+    contest = TASKS[target["task"]](target["workload"], device)
+    for name, step in contest.peers.items():
+        contest.check(name, contest.ours(), step())
+    row: dict[str, Any] = {
+        "task": target["task"],
+        "workload": target["workload"],
+        "ms": milliseconds(contest.ours, device),
+        "mib": mebibytes(contest.ours, device),
+    }
+    times = {name: milliseconds(step, device) for name, step in contest.peers.items()}
+    if times:
+        peer = min(times, key=times.__getitem__)
+        row |= {"peer": peer, "peer_ms": times[peer]}
+        row |= {"peer_mib": mebibytes(contest.peers[peer], device), "same_run": True}
+        row |= {f"{name}_ms": time for name, time in times.items() if name != peer}
+    else:
+        row |= {"peer": target["peer"], "peer_ms": float(target["peer_ms"])}
+        row |= {"peer_mib": float(target["peer_mib"]), "same_run": False}
+    return {key: round(value, 4) if type(value) is float else value for key, value in row.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--workloads", nargs="+", help="default: all")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("-o", "--output", type=Path, default=FOLDER / "results" / "h100.json")
+    args = parser.parse_args()
+    if args.device == "cpu":
+        torch.set_num_threads(1)
+    rows = []
+    for target in csv.DictReader((FOLDER / "targets.csv").read_text().splitlines()):
+        if target["task"] in args.tasks and target["workload"] in (
+            args.workloads or target.values()
+        ):
+            rows.append(row := measure(target, args.device))
+            print(
+                f"{row['task']:20} {row['workload']:9} {row['ms']:8.3f} ms {row['mib'] or 0:5.0f} MiB"
+                f" | {row['peer']:10} {row['peer_ms']:8.3f} ms {row['peer_mib'] or 0:5.0f} MiB"
+                f" | {row['peer_ms'] / row['ms']:6.2f}× (target {target['target']})",
+                flush=True,
+            )
+    args.output.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

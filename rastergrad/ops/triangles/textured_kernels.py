@@ -1,0 +1,208 @@
+"""The fused path on CUDA: one kernel from face to filtered colour, and one back.
+
+Both recompute barycentrics, UVs and their derivatives from the face, which is cheaper than
+writing and reading them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.core.binder import for_triton
+from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.core.scatter import launch_scatter
+from rastergrad.ops.core.tiles import (
+    any_lane,
+    lanes_for,
+    load_or,
+    load_rows,
+    pixel_tile,
+    store_rows,
+)
+from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.sampling.filter_kernels import Mipmaps, gather, make_query, query_vjp, scatter
+from rastergrad.ops.sampling.lookup_kernels import layout
+from rastergrad.ops.triangles import barycentric as barycentric_formulas
+from rastergrad.ops.triangles.corner_kernels import (
+    Indexed,
+    Rows,
+    corner_rows,
+    load_clip,
+    scatter_clip,
+)
+from rastergrad.ops.triangles.interpolation_kernels import (
+    interpolate_corners,
+    scatter_values_vjp,
+    weights_vjp,
+)
+from rastergrad.ops.triangles.textured import Options
+from rastergrad.ops.triangles.visibility import Geometry
+from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
+
+barycentric = for_triton(barycentric_formulas)
+
+
+def forward(options: Options, *inputs: Tensor) -> Tensors:
+    texels, table, _, _, clip, *_ = inputs
+    seen = options.visibility
+    keys = find_visible(seen, Geometry(*inputs[4:]))
+    shape = clip.shape[0], seen.height, seen.width
+    color, alpha = clip.new_empty(*shape, options.lookup.channels), clip.new_empty(*shape, 1)
+    outputs = color, alpha, clip.new_empty(shape), clip.new_empty(shape, dtype=torch.int32)
+    programs, scalars, constants = layout(options.lookup, texels, table, shape)
+    _shade(
+        programs, *outputs, keys, *inputs[:6], *_sizes(inputs), *scalars, TIE=seen.tie, **constants
+    )
+    return outputs
+
+
+def backward(
+    options: Options,
+    needed: Sequence[bool],
+    inputs: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    grads: Tensors,
+) -> Tensors:
+    (texels, table, *_), (face,), (grad_color, _, grad_depth, _) = inputs, kept, grads
+    programs, scalars, constants = layout(options.lookup, texels, table, face.shape)
+    grad_texels, grad_uv, grad_clip = launch_scatter(
+        _shade_backward,
+        programs,
+        [inputs[position] if needed[position] else None for position in (0, 2, 4)],
+        *(grad_color, grad_depth, face, *inputs[:6], *_sizes(inputs), *scalars),
+        **constants,
+    )
+    return grad_texels, None, grad_uv, None, grad_clip
+
+
+def _sizes(inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    uv, uv_faces, clip, faces = inputs[2:6]
+    return batch_stride(uv_faces), batch_stride(uv), uv.shape[1], batch_stride(faces), clip.shape[1]
+
+
+@triton.jit
+def _interpolate_uv(
+    uv: Pointer, rows: Rows, first: Varying, second: Varying
+) -> tuple[Varying, Varying]:
+    both = interpolate_corners(uv, rows, first, second, 2)
+    values, dx, dy = tl.split(both.value), tl.split(both.dx), tl.split(both.dy)
+    return Varying(values[0], dx[0], dy[0]), Varying(values[1], dx[1], dy[1])
+
+
+@kernel
+def _shade(
+    out_color: Pointer,
+    out_alpha: Pointer,
+    out_depth: Pointer,
+    out_face: Pointer,
+    keys: Pointer,
+    texels: Pointer,
+    table: Pointer,
+    uv: Pointer,
+    uv_faces: Pointer,
+    clip: Pointer,
+    faces: Pointer,
+    uv_face_stride: tl.int32,
+    uv_stride: tl.int32,
+    uv_count: tl.int32,
+    face_stride: tl.int32,
+    vertex_count: tl.int32,
+    texel_stride: tl.int32,
+    last_level: tl.int32,
+    bias: tl.float32,
+    height: tl.int32,
+    width: tl.int32,
+    TIE: tl.constexpr,
+    SAMPLER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tile = pixel_tile(height, width, TILE)
+    face, depth = read_visible(keys, tile, TIE)
+    covered = face >= 0
+    tl.store(out_face + tile.index, face, tile.inside)
+    tl.store(out_depth + tile.index, depth, tile.inside)
+    tl.store(out_alpha + tile.index, covered.to(tl.float32), tile.inside)
+    color = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
+    if any_lane(covered):
+        mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+        uv_mesh = Indexed(uv_faces, uv_face_stride, uv_stride, uv_count)
+        rows = corner_rows(mesh, tile.view, face, covered)
+        uv_rows = corner_rows(uv_mesh, tile.view, face, covered)
+        a, b, c = load_clip(clip, rows)
+        pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
+        first, second = barycentric.barycentrics(a, b, c, pixel)
+        u, v = _interpolate_uv(uv, uv_rows, first, second)
+        mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
+        query = make_query(mipmaps, u, v, bias, covered, SAMPLER)
+        color = gather(texels, mipmaps, query, SAMPLER, PADDED)
+    store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
+
+
+@kernel
+def _shade_backward(
+    grad_texels: Pointer,
+    grad_uv: Pointer,
+    grad_clip: Pointer,
+    grad_color: Pointer,
+    grad_depth: Pointer,
+    face_image: Pointer,
+    texels: Pointer,
+    table: Pointer,
+    uv: Pointer,
+    uv_faces: Pointer,
+    clip: Pointer,
+    faces: Pointer,
+    uv_face_stride: tl.int32,
+    uv_stride: tl.int32,
+    uv_count: tl.int32,
+    face_stride: tl.int32,
+    vertex_count: tl.int32,
+    texel_stride: tl.int32,
+    last_level: tl.int32,
+    bias: tl.float32,
+    height: tl.int32,
+    width: tl.int32,
+    SAMPLER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tile = pixel_tile(height, width, TILE)
+    face = tl.load(face_image + tile.index, tile.inside, other=-1)
+    covered = face >= 0
+    if any_lane(covered):
+        mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+        uv_mesh = Indexed(uv_faces, uv_face_stride, uv_stride, uv_count)
+        rows = corner_rows(mesh, tile.view, face, covered)
+        uv_rows = corner_rows(uv_mesh, tile.view, face, covered)
+        grad = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
+        if grad_color is not None:
+            grad = load_rows(grad_color, tile.index, covered, CHANNELS)
+        a, b, c = load_clip(clip, rows)
+        pixel = barycentric.pixel_at(tile.row, tile.column, height, width, a.x)
+        first, second = barycentric.barycentrics(a, b, c, pixel)
+        u, v = _interpolate_uv(uv, uv_rows, first, second)
+        mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
+        query = make_query(mipmaps, u, v, bias, covered, SAMPLER)
+        if grad_texels is not None:
+            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED)
+        if grad_uv is not None or grad_clip is not None:
+            grad_u, grad_v, _ = query_vjp(texels, mipmaps, u, v, query, grad, SAMPLER, PADDED)
+            grad_both = Varying(
+                tl.join(grad_u.value, grad_v.value),
+                tl.join(grad_u.dx, grad_v.dx),
+                tl.join(grad_u.dy, grad_v.dy),
+            )
+            if grad_uv is not None:
+                scatter_values_vjp(grad_uv, uv_rows, first, second, grad_both, 2)
+            if grad_clip is not None:
+                grad_first, grad_second = weights_vjp(uv, uv_rows, grad_both, 2)
+                grad_z = load_or(grad_depth, tile.index, covered, 0.0)
+                corners = barycentric.surface_vjp(a, b, c, pixel, grad_first, grad_second, grad_z)
+                scatter_clip(grad_clip, rows, *corners)

@@ -1,0 +1,292 @@
+"""Which face each pixel sees, on CUDA: one 64-bit atomic minimum of (depth, face) per fragment.
+
+That needs no bins, cannot overflow, and gives the same result in any order. Triangles come in
+three sizes. A lane or a few walk a small one. The others go to a queue on the device, from which
+a warp takes a large one whole, and many warps share a huge one.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.core.binder import for_triton
+from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, exact_kernel, multiprocessors
+from rastergrad.ops.core.tiles import Tile, any_lane
+from rastergrad.ops.triangles import coverage as coverage_formulas
+from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip
+from rastergrad.ops.triangles.coverage import Box, Corner
+from rastergrad.ops.triangles.visibility import Geometry, Visibility
+
+coverage = for_triton(coverage_formulas)
+
+EMPTY = tl.constexpr(2**63 - 1)
+WARP = tl.constexpr(32)
+# Sizes are areas of bounding boxes, in pixels.
+LARGE_AREA = 512
+HUGE_AREA = tl.constexpr(1 << 15)
+LEAST_HUGE_SHARES = tl.constexpr(64)
+# A warp covers this patch of a queued triangle at a time.
+PATCH_ROWS, PATCH_COLUMNS = tl.constexpr(4), tl.constexpr(8)
+
+
+class Walk(NamedTuple):
+    """How a warp takes small triangles."""
+
+    rows: int  # lanes down each triangle
+    columns: int  # lanes across it
+    rounds: int  # groups of triangles per program, since programs cost time to start
+
+
+def choose_walk(faces: int, pixels: int) -> Walk:
+    return Walk(1, 1, 2)
+
+
+def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
+    """A key for each pixel of the flattened batch, for `read_visible`."""
+    clip, faces, near, far, one_sided = geometry
+    (batch, vertex_count, _), face_count = clip.shape, faces.shape[1]
+    pixels = options.height * options.width
+    # The queue's two counters stand after the keys, so that one launch resets all.
+    keys = clip.new_full((batch * pixels + 2,), EMPTY.value, dtype=torch.int64)
+    if batch * face_count == 0:
+        return keys
+    queue = clip.new_empty(batch * face_count, dtype=torch.int32)
+    arguments: tuple[Any, ...] = (
+        *(keys, queue, clip, faces, near, far, one_sided),
+        *(batch, vertex_count, face_count, batch_stride(faces)),
+        *(options.height, options.width, options.near, options.far),
+        *(batch_stride(near), batch_stride(far)),
+    )
+    rules = {"CULL": options.cull, "TIE": options.tie, "num_warps": 1}
+    walk = choose_walk(face_count, pixels)
+    per_program = WARP.value // (walk.rows * walk.columns) * walk.rounds
+    _draw_small(batch * blocks(face_count, per_program), *arguments, LARGE_AREA, WALK=walk, **rules)
+    _draw_queued(multiprocessors(clip.device) * (32 if clip.is_cuda else 2), *arguments, **rules)
+    return keys
+
+
+@triton.jit
+def _order_bits(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer that sorts as the float does, either way."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _tie_rank(face: tl.tensor, TIE: tl.constexpr) -> tl.tensor:
+    """Between a face and its rank at equal depth, either way."""
+    return face if TIE == "first" else 0x7FFFFFFF - face
+
+
+@triton.jit
+def read_visible(keys: Pointer, tile: Tile, TIE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's faces (-1 for none) and depths (infinity for none)."""
+    key = tl.load(keys + tile.index, tile.inside, other=EMPTY)
+    depth = _order_bits((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    face = _tie_rank(key.to(tl.int32), TIE)
+    return tl.where(key == EMPTY, -1, face), tl.where(key == EMPTY, float("inf"), depth)
+
+
+class Canvas(NamedTuple):
+    """Where fragments go, and which of them may."""
+
+    keys: Pointer
+    height: tl.tensor
+    width: tl.tensor
+    near: tl.tensor
+    far: tl.tensor
+    near_map: Pointer
+    far_map: Pointer
+    near_stride: tl.tensor  # rows from one view to the next
+    far_stride: tl.tensor
+    one_sided: Pointer
+
+
+class Face(NamedTuple):
+    """Each lane's projected triangle."""
+
+    view: tl.tensor
+    index: tl.tensor
+    a: Corner
+    b: Corner
+    c: Corner
+    shown: tl.tensor
+
+
+@triton.jit
+def _load_face(
+    canvas: Canvas, clip: Pointer, mesh: Indexed, view: tl.tensor, face: tl.tensor, mask: tl.tensor
+) -> Face:
+    rows = corner_rows(mesh, view, face, mask)
+    a, b, c = load_clip(clip, rows)
+    a = coverage.project(a, canvas.height, canvas.width)
+    b = coverage.project(b, canvas.height, canvas.width)
+    c = coverage.project(c, canvas.height, canvas.width)
+    shown = rows.valid & coverage.may_show(a, b, c, canvas.near, canvas.far)
+    return Face(view, face, a, b, c, shown)
+
+
+@triton.jit
+def _assume_in_front(face: Face, shown: tl.tensor) -> Face:
+    """With w a constant, the compiler drops all that serves corners behind the camera."""
+    one = tl.full(face.index.shape, 1.0, tl.float32)
+    a, b = Corner(face.a.x, face.a.y, face.a.z, one), Corner(face.b.x, face.b.y, face.b.z, one)
+    return Face(face.view, face.index, a, b, Corner(face.c.x, face.c.y, face.c.z, one), shown)
+
+
+@triton.jit
+def _box(canvas: Canvas, face: Face) -> Box:
+    return coverage.bounding_box(face.a, face.b, face.c, canvas.height, canvas.width)
+
+
+@triton.jit
+def _draw(
+    canvas: Canvas,
+    face: Face,
+    box: Box,
+    first_row: tl.tensor,
+    row_step: tl.tensor,
+    first_column: tl.tensor,
+    COLUMN_STEP: tl.constexpr,
+    CULL: tl.constexpr,
+    TIE: tl.constexpr,
+) -> None:
+    """Each lane draws every `row_step`th row of its box, and every `COLUMN_STEP`th pixel of those."""
+    triangle = coverage.set_up(face.a, face.b, face.c)
+    edges = coverage.outline(face.a, face.b, face.c)
+    rank = _tie_rank(face.index, TIE).to(tl.int64)
+    cullable = face.shown
+    if canvas.one_sided is not None:
+        cullable = tl.load(canvas.one_sided + face.index, face.shown, other=0) != 0
+    keys = canvas.keys + face.view * canvas.height * canvas.width
+    rows_left = tl.where(face.shown, box.last_row - box.first_row + 1 - first_row, 0)
+    for down in range(0, tl.max(rows_left), row_step):
+        row = box.first_row + first_row + down
+        left, right = coverage.row_span(edges, box, row)
+        columns_left = tl.where(down < rows_left, right - left + 1 - first_column, 0)
+        for across in range(0, tl.max(columns_left), COLUMN_STEP):
+            column = left + first_column + across
+            drawn, back, depth = coverage.cover(triangle, row, column)
+            drawn &= (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
+            pixel = row * canvas.width + column
+            if CULL != "none":
+                drawn &= ~(cullable & (back if CULL == "back" else ~back))
+            if canvas.near_map is not None:
+                bounds = canvas.near_map + face.view * canvas.near_stride * canvas.width
+                drawn &= depth >= tl.load(bounds + pixel, drawn, other=0.0)
+            if canvas.far_map is not None:
+                bounds = canvas.far_map + face.view * canvas.far_stride * canvas.width
+                drawn &= depth <= tl.load(bounds + pixel, drawn, other=0.0)
+            order = _order_bits(depth.to(tl.int32, bitcast=True)).to(tl.int64)
+            tl.atomic_min(keys + pixel, order << 32 | rank, drawn, sem="relaxed")
+
+
+@triton.jit
+def _claim_slots(counter: Pointer, wanted: tl.tensor) -> tl.tensor:
+    """Consecutive places in a queue for the lanes that want one. Counters run down from EMPTY."""
+    ones = wanted.to(tl.int32)
+    taken = EMPTY - tl.atomic_add(counter, -tl.sum(ones).to(tl.int64), sem="relaxed")
+    return taken + tl.cumsum(ones, 0) - 1
+
+
+@exact_kernel
+def _draw_small(
+    keys: Pointer,
+    queue: Pointer,  # large triangles from the front, huge ones from the back
+    clip: Pointer,
+    faces: Pointer,
+    near_map: Pointer,
+    far_map: Pointer,
+    one_sided: Pointer,
+    batch: tl.int32,
+    vertex_count: tl.int32,
+    face_count: tl.int32,
+    face_stride: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    near: tl.float32,
+    far: tl.float32,
+    near_stride: tl.int32,
+    far_stride: tl.int32,
+    large_area: tl.int32,
+    WALK: tl.constexpr,
+    CULL: tl.constexpr,
+    TIE: tl.constexpr,
+) -> None:
+    canvas = Canvas(
+        keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
+    )
+    mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+    counters = keys + batch.to(tl.int64) * height * width
+    team: tl.constexpr = WALK.rows * WALK.columns
+    per_program: tl.constexpr = WARP // team * WALK.rounds
+    programs_per_view = tl.cdiv(face_count, per_program)
+    view = (tl.program_id(0) // programs_per_view).to(tl.int64)
+    lane = tl.arange(0, WARP)
+    for first in range(0, per_program, WARP // team):
+        index = tl.program_id(0) % programs_per_view * per_program + first + lane // team
+        face = _load_face(canvas, clip, mesh, view, index, index < face_count)
+        front = coverage.in_front(face.a, face.b, face.c)
+        box = _box(canvas, _assume_in_front(face, front))
+        area = coverage.box_area(box)
+        small = front & (area <= large_area)
+        if any_lane(face.shown & ~small):
+            whole_area = coverage.box_area(_box(canvas, face))
+            queued = face.shown & ~small & (whole_area > 0) & (lane % team == 0)
+            large, huge = queued & (whole_area <= HUGE_AREA), queued & (whole_area > HUGE_AREA)
+            entry = view * face_count + index
+            tl.store(queue + _claim_slots(counters, large), entry, large)
+            if any_lane(huge):
+                last = queue + batch * face_count - 1
+                tl.store(last - _claim_slots(counters + 1, huge), entry, huge)
+        walked = _assume_in_front(face, face.shown & small & (area > 0))
+        down, across = lane % team // WALK.columns, lane % WALK.columns
+        _draw(canvas, walked, box, down, WALK.rows, across, WALK.columns, CULL, TIE)
+
+
+@exact_kernel
+def _draw_queued(
+    keys: Pointer,
+    queue: Pointer,
+    clip: Pointer,
+    faces: Pointer,
+    near_map: Pointer,
+    far_map: Pointer,
+    one_sided: Pointer,
+    batch: tl.int32,
+    vertex_count: tl.int32,
+    face_count: tl.int32,
+    face_stride: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    near: tl.float32,
+    far: tl.float32,
+    near_stride: tl.int32,
+    far_stride: tl.int32,
+    CULL: tl.constexpr,
+    TIE: tl.constexpr,
+) -> None:
+    canvas = Canvas(
+        keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
+    )
+    mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+    counters = keys + batch.to(tl.int64) * height * width
+    large_count, huge_count = EMPTY - tl.load(counters), EMPTY - tl.load(counters + 1)
+    shares = tl.maximum(tl.num_programs(0) // tl.maximum(huge_count, 1), LEAST_HUGE_SHARES)
+    shares = tl.minimum(shares, tl.cdiv(height, PATCH_ROWS))
+    lane = tl.arange(0, WARP)
+    # The shares of huge triangles come first, as they take longest.
+    huge_jobs = huge_count * shares
+    for job in range(tl.program_id(0).to(tl.int64), huge_jobs + large_count, tl.num_programs(0)):
+        if job < huge_jobs:
+            slot, share, stride = batch * face_count - 1 - job // shares, job % shares, shares
+        else:
+            slot, share, stride = job - huge_jobs, job * 0, job * 0 + 1
+        entry = tl.load(queue + slot)
+        index = tl.broadcast_to(entry % face_count, [WARP])
+        face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index, lane >= 0)
+        down = share.to(tl.int32) * PATCH_ROWS + lane // PATCH_COLUMNS
+        row_step, across = stride.to(tl.int32) * PATCH_ROWS, lane % PATCH_COLUMNS
+        _draw(canvas, face, _box(canvas, face), down, row_step, across, PATCH_COLUMNS, CULL, TIE)

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from rastergrad import ops
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+import harness
+
+
+@pytest.fixture(params=["portable", "kernels"])
+def device(request):
+    """Runs a test on both schedules, and gives the device for its tensors."""
+    where = "cpu" if request.param == "portable" else harness.kernel_device()
+    with ops.use_schedule(request.param):
+        yield where
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return "cuda"
+
+
+@pytest.fixture
+def data():
+    """The folder of real captures, meshes and point clouds."""
+    if "RASTERGRAD_DATA" not in os.environ:
+        pytest.skip("needs the sample data: set RASTERGRAD_DATA to its folder")
+    return Path(os.environ["RASTERGRAD_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,48 @@
+import torch
+from harness import soup
+
+from rastergrad import ops
+
+
+def rasterize(device, scale):
+    clip, faces = soup(3 * scale, size=1.0)
+    faces = faces.to(device)
+    return lambda clip: ops.rasterize(clip, faces, (5 * scale, 9), derivatives=True), [clip]
+
+
+def interpolate(device, scale):
+    faces, face = torch.randint(6, (4, 3)).to(device), torch.randint(-1, 4, (1, 4 * scale, 9))
+    face = face.to(device)
+
+    def call(values, weights, slopes):
+        fragments = ops.Fragments(face, weights, None, slopes)
+        return ops.interpolate_with_derivatives(values, faces, fragments)
+
+    return call, [
+        torch.rand(6 * scale, 3),
+        torch.rand(*face.shape, 2),
+        torch.rand(*face.shape, 2, 2),
+    ]
+
+
+def sample_texture(device, scale):
+    pixels = 1, 2 * scale, 7
+    query = torch.rand(*pixels, 2), 0.2 * torch.randn(*pixels, 2, 2)
+    return ops.sample_texture, [torch.rand(4 * scale, 6, 3), *query]
+
+
+def rasterize_textured(device, scale):
+    clip, faces = soup(3 * scale, size=1.0)
+    faces = faces.to(device)
+
+    def call(clip, texture, uv):
+        return ops.rasterize_textured(clip, faces, (5 * scale, 9), texture, uv)
+
+    return call, [clip, torch.rand(4 * scale, 6, 3), torch.rand(clip.shape[1], 2)]
+
+
+def transform_points(device, scale):
+    return ops.transform_points, [torch.randn(2, 4, 4), torch.randn(5 * scale, 3)]
+
+
+EXERCISES = [rasterize, interpolate, sample_texture, rasterize_textured, transform_points]

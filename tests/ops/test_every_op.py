@@ -1,0 +1,156 @@
+"""What the op framework promises, checked on each op."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from exercises import EXERCISES
+from harness import assert_schedules_agree, kernel_device, outputs_and_gradients, relative_error
+
+from rastergrad import ops
+
+
+@pytest.fixture(params=EXERCISES)
+def exercise(request):
+    return EXERCISES[request.param]
+
+
+@pytest.fixture
+def kernels():
+    with ops.use_schedule("kernels"):
+        yield kernel_device()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def assert_all_close(found, expected, tolerance=1e-5):
+    assert max(relative_error(*pair) for pair in zip(found, expected, strict=True)) < tolerance
+
+
+def portable_results(exercise, transform=lambda function: function):
+    """Leaves the random state as it was, so that the next call of `exercise` is the same."""
+    with torch.random.fork_rng([]), ops.use_schedule("portable"):
+        function, inputs = exercise("cpu", 1)
+        return outputs_and_gradients(transform(function), inputs)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(capability):
+    pytest.importorskip("triton")
+    script = Path(__file__).parents[1] / "compile_kernels.py"
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, script, str(capability)], env=environment, check=True)
+
+
+def test_deterministic_gradients_are_right(exercise, kernels, deterministic):
+    expected = portable_results(exercise)
+    assert_all_close(outputs_and_gradients(*exercise(kernels, 1), kernels), expected, 1e-4)
+
+
+def test_deterministic_gradients_repeat_to_the_bit(exercise, cuda, deterministic):
+    call = exercise(cuda, 64)
+    first, second = (outputs_and_gradients(*call, cuda) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_second_derivatives(exercise, kernels):
+    def with_gradients(function):
+        def gradients(*inputs):
+            outputs = function(*inputs)
+            outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+            loss = sum(o.nan_to_num(posinf=0).square().sum() for o in outputs if o is not None)
+            return torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
+
+        return gradients
+
+    expected = portable_results(exercise, with_gradients)
+    function, inputs = exercise(kernels, 1)
+    assert_all_close(
+        outputs_and_gradients(with_gradients(function), inputs, kernels), expected, 1e-3
+    )
+
+
+def test_second_derivatives_where_the_pyramid_was_not_kept():
+    uv = torch.rand(1, 3, 4, 2)
+
+    def gradient(texture):
+        loss = ops.sample_texture(texture, uv.to(texture.device), bias=0.5).pow(3).sum()
+        return torch.autograd.grad(loss, texture, create_graph=True)
+
+    assert_schedules_agree(gradient, torch.rand(4, 4, 3))
+
+
+def test_autocast_and_strides_change_nothing(exercise, device):
+    expected = portable_results(exercise)
+    function, inputs = exercise(device, 1)
+
+    def awkward(*inputs):
+        strided = [torch.stack([tensor, tensor], -1)[..., 1] for tensor in inputs]
+        with torch.autocast(device, torch.bfloat16):
+            return function(*strided)
+
+    assert_all_close(outputs_and_gradients(awkward, inputs, device), expected, 1e-4)
+
+
+def test_torch_compile(exercise, kernels):
+    expected = portable_results(exercise)
+    function, inputs = exercise(kernels, 1)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_all_close(outputs_and_gradients(compiled, inputs, kernels), expected, 1e-4)
+
+
+def test_no_host_reads_and_no_compiling_for_a_new_size(exercise, cuda, monkeypatch):
+    from rastergrad.ops.core.launch import Kernel
+
+    def step(function, inputs):
+        outputs = function(*inputs)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+        sum(output.sum() for output in outputs if output is not None).backward()
+
+    calls = [exercise(cuda, scale) for scale in (2, 3, 8)]
+    calls = [(f, [tensor.cuda().requires_grad_() for tensor in inputs]) for f, inputs in calls]
+    step(*calls[0])
+    monkeypatch.setattr(Kernel, "launch_generic", lambda self, *_: pytest.fail(repr(self.jitted)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for call in calls[1:]:
+            step(*call)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_bad_index_trips_an_assertion_on_the_device(cuda):
+    program = (
+        "import torch, rastergrad;"
+        "faces = torch.tensor([[0, 1, 3]], dtype=torch.int32).cuda();"
+        "rastergrad.ops.rasterize(torch.rand(1, 3, 4).cuda(), faces, (4, 4)).face.cpu()"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "a face's index is out of range" in result.stdout + result.stderr
+
+
+def test_a_missing_compiler_gets_one_clear_error(cuda, tmp_path):
+    program = "import torch, rastergrad; rastergrad.ops.mip_pyramid(torch.rand(2, 2, 1).cuda())"
+    environment = {**os.environ, "PATH": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment.pop("CC", None)
+    environment["TRITON_LIBCUDA_PATH"] = str(tmp_path)
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert b"need Triton, a C compiler and Python's headers" in result.stderr.splitlines()[-1]
+
+
+def test_import_loads_only_torch_and_numpy():
+    program = (
+        "import sys, numpy, torch; before = set(sys.modules); import rastergrad;"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert set(loaded) - sys.stdlib_module_names <= {"rastergrad", "torch", "numpy"}
