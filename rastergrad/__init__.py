@@ -3,6 +3,7 @@
 from rastergrad import ops
 from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import Mesh
+from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.rendering import Rendering
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.texture_renderer import TextureRenderer
@@ -11,6 +12,7 @@ __all__ = [
     "Camera",
     "Material",
     "Mesh",
+    "PointCloud",
     "Rendering",
     "Texture",
     "TextureRenderer",

@@ -1,0 +1,1 @@
+"""Points: the nearest discs at each pixel, compositing, and both fused."""
