@@ -1,0 +1,1 @@
+"""Meshes, point clouds, images and captures on disk. File libraries load on first use."""
