@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import mesh_tasks
+from benchmarks import mesh_tasks, point_tasks
 from benchmarks.contest import mebibytes, milliseconds
 
 FOLDER = Path(__file__).parent
-TASKS = {**mesh_tasks.TASKS}
+TASKS = {**mesh_tasks.TASKS, **point_tasks.TASKS}
 
 
 def measure(target: dict[str, str], device: str) -> dict[str, Any]:

@@ -14,9 +14,11 @@ def _prepare_interpreter():
     from triton.runtime import interpreter
 
     from rastergrad.ops.core import tiles
+    from rastergrad.ops.points import binning_kernels
 
     # The interpreter's time goes by operations, not by lanes, so few large tiles are quicker.
     tiles.TILE_PIXELS, tiles.TILE_WIDTH = 1024, 32
+    binning_kernels.TILE = tiles.Tiling(1024, 32)
     # Checking each integer operation for overflow is off on the GPU too.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -86,3 +88,10 @@ def quad(z=0.0, half=1.0):
     uv = torch.tensor([[0.0, 0.0], [0.0, 1.0], [1.0, 1.0], [1.0, 0.0]])
     clip = torch.cat([half * (2 * uv - 1), torch.full((4, 1), z), torch.ones(4, 1)], 1)[None]
     return clip, torch.tensor([[0, 1, 2], [0, 2, 3]], dtype=torch.int32), uv
+
+
+def cloud(count, batch=1):
+    """Random points, a few of them outside the image: clip [batch, count, 4] with varied w."""
+    ndc = (2 * torch.rand(batch, count, 3) - 1) * torch.tensor([1.1, 1.1, 0.9])
+    w = 0.5 + 2 * torch.rand(batch, count, 1)
+    return torch.cat([ndc * w, w], -1)

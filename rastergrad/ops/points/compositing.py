@@ -1,0 +1,87 @@
+"""Compositing of given fragments."""
+
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread, take
+from rastergrad.ops.core.op import Op
+
+Mode = Literal["alpha", "sum", "normalized"]
+
+LEAST_TOTAL = 1e-4
+
+
+class Options(NamedTuple):
+    mode: Mode
+
+
+def composite(
+    features: Tensor,  # [P, C] or [B, P, C]
+    point: Tensor,  # [B, H, W, K] into the view's features, nearest first; negative where empty
+    alphas: Tensor,  # [B, H, W, K]
+    mode: Mode = "alpha",
+) -> Tensor:  # [B, H, W, C]
+    """Sum each pixel's features under weights. Differentiable in `features` and `alphas`.
+
+    A fragment's weight is its alpha: in mode "alpha" times 1 - alpha of all before it, in mode
+    "sum" as it is, and in mode "normalized" over the pixel's total (or 1e-4, if that is more).
+    Alphas are not clamped, and their gradients are exact at 0 and 1.
+    """
+    where = "composite"
+    checks.choice(where, "mode", mode, Mode)
+    checks.integer(where, "point", point, ("B", "H", "W", "K"))
+    alphas = checks.geometry(where, "alphas", alphas, point.shape)
+    checks.floating(where, "features", features, ("P", "C"), (1, "P", "C"), (len(point), "P", "C"))
+    if point.is_cpu:
+        checks.index_range_on_cpu(where, "point", point.clamp(min=-1), features.shape[-2], -1)
+    return _composite(Options(mode), features, point, alphas)[0]  # type: ignore[no-any-return]
+
+
+def weights(alphas: Tensor, mode: Mode) -> Tensor:  # [N, K] -> [N, K]
+    if mode == "alpha":
+        return alphas * F.pad(1 - alphas, (1, 0), value=1.0)[:, :-1].cumprod(1)
+    if mode == "normalized":
+        return alphas / alphas.sum(1, keepdim=True).clamp(min=LEAST_TOTAL)
+    return alphas
+
+
+def weighted_sum(table: Tensor, rows: Tensor, filled: Tensor, weights: Tensor) -> Tensor:  # [N, C]
+    """The `rows` [N, K] of `table` [*, C] summed under `weights`; only `filled` slots are read."""
+    slot = filled.flatten().nonzero()[:, 0]
+    terms = take(table, rows.take(slot)) * take(weights.flatten(), slot)[:, None]
+    return terms.new_zeros(len(rows), table.shape[1]).index_add(0, slot // rows.shape[1], terms)
+
+
+def pixels_per_chunk(table: Tensor, slots: int) -> int:
+    # Each chunk's backward pass fills a gradient for the whole table, so none may be much smaller.
+    fragments = max(4 * chunk_size(table) // max(table.shape[1], 1), len(table))
+    return max(fragments // max(slots, 1), 1)
+
+
+def portable(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -> tuple[Tensor]:
+    count, per_view = features.shape[-2], features.dim() == 3 and len(features) > 1
+    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, alphas.dtype))
+    pixels = (point >= 0).any(-1)
+    covered = pixels.flatten().nonzero()[:, 0]
+    size = pixels_per_chunk(table, point.shape[3])
+    # Split once: a slice of `alphas` in each chunk would fill a whole gradient each time.
+    chunks = take(alphas.flatten(0, 2), covered).split(size)
+
+    def blend(part: slice) -> Tensor:
+        rows = take(point.flatten(0, 2), covered[part]).long()
+        filled = rows >= 0
+        if per_view:
+            first = covered[part, None] // pixels.shape[1:].numel() * count
+            # An index out of range must not land in another view: make it one PyTorch refuses.
+            rows = torch.where(rows < count, rows + first, -1)
+        own = chunks[part.start // size].where(filled, 0.0)
+        return weighted_sum(table, rows, filled, weights(own, options.mode))
+
+    return (spread(map_chunks(blend, even_slices(len(covered), size)), covered, pixels),)
+
+
+_composite = Op("composite", Options, portable, f"{__name__}_kernels")

@@ -1,0 +1,96 @@
+"""How kernels read points, and give them their gradients."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.core.binder import for_triton
+from rastergrad.ops.core.launch import Pointer, batch_stride
+from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_add
+from rastergrad.ops.core.tiles import load_or, load_rows, row_offsets, stack4, unstack4
+from rastergrad.ops.points import discs as disc_formulas
+from rastergrad.ops.points.coverage import Coverage, Geometry
+from rastergrad.ops.points.discs import Box, Disc, Frame, Point
+
+discs = for_triton(disc_formulas)
+
+
+class Cloud(NamedTuple):
+    clip: Pointer
+    radii: Pointer
+    count: tl.tensor
+    radii_stride: tl.tensor  # from one view to the next
+    radius: tl.tensor  # of all points, unless there are `radii`
+    frame: Frame
+
+
+def cloud_scalars(options: Coverage, geometry: Geometry) -> tuple[Any, ...]:
+    """The arguments that make a `Cloud`, after its two pointers."""
+    return geometry.clip.shape[1], batch_stride(geometry.radii), options.radius, *options.frame
+
+
+def feature_stride(features: Tensor) -> int:
+    """Rows from one view to the next in `features` [P, C] or [1 or B, P, C]."""
+    return batch_stride(features) if features.dim() == 3 else 0
+
+
+def padded_channels(channels: int) -> int:
+    """Rows of a multiple of 4 take their gradients in 16-byte atomics, at a quarter of the cost."""
+    return channels if channels < 3 else -(-channels // 4) * 4
+
+
+@triton.jit
+def load_point(cloud: Cloud, view: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Point:
+    """Masked lanes get values that are safe to divide by."""
+    x, y, z, w = unstack4(load_rows(cloud.clip, view * cloud.count + index, mask, 4))
+    radius = load_or(cloud.radii, view * cloud.radii_stride + index, mask, cloud.radius)
+    return Point(x, y, z, tl.where(mask, w, 1.0), tl.where(mask, radius, 1.0))
+
+
+@triton.jit
+def own_discs(
+    cloud: Cloud, near: tl.tensor, far: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, Disc, Box]:
+    """With a program for each block of points in each view: its view, points, discs and boxes."""
+    per_view = tl.cdiv(cloud.count, BLOCK)
+    view = (tl.program_id(0) // per_view).to(tl.int64)
+    index = tl.program_id(0) % per_view * BLOCK + tl.arange(0, BLOCK)
+    point = load_point(cloud, view, index, index < cloud.count)
+    disc = discs.project(point, cloud.frame)
+    shown = (index < cloud.count) & discs.may_show(point, disc, near, far)
+    return view, index, disc, discs.bounding_box(disc, shown, cloud.frame)
+
+
+@triton.jit
+def depth_rank(depth: tl.tensor) -> tl.tensor:
+    """An int64 within int32's range that sorts as `depth` does."""
+    bits = depth.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)
+
+
+@triton.jit
+def crowd_of(point: tl.tensor, mask: tl.tensor) -> Crowd:
+    """The lanes that share one of their points, as all do under a large one."""
+    return elect(mask & (point == tl.max(tl.where(mask, point, -1))))
+
+
+@triton.jit
+def scatter_rows(
+    target: Pointer,
+    row: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    crowd: Crowd,
+    COUNT: tl.constexpr,
+) -> None:
+    offsets, adding = row_offsets(row, mask & ~crowd.relieved, COUNT)
+    scatter_add(target, offsets, pool(values, crowd), adding)
+
+
+@triton.jit
+def scatter_clip(
+    target: Pointer, row: tl.tensor, grad: Point, mask: tl.tensor, crowd: Crowd
+) -> None:
+    scatter_rows(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)

@@ -1,0 +1,166 @@
+"""Formulas for points drawn as discs: where they land, what they cover, and how they blend."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rastergrad.ops.core import xp
+from rastergrad.ops.core.xp import Bound
+
+# In pixels. The square of a smaller radius could not be divided by.
+LEAST_RADIUS = 2.0**-20
+# Boxes round differently from distances, so they are made a little too large.
+BOX_SCALE, BOX_MARGIN = 1 + 2.0**-20, 2.0**-7
+# Even an opaque point passes this much light: too little to see, but it can be divided out again.
+LEAST_CLEARNESS = 2.0**-30
+# Less light than this changes neither a colour nor a gradient.
+DARK = 2.0**-20
+
+
+class Frame(NamedTuple):
+    height: int
+    width: int
+    perspective: float  # 1 if radii are divided by w, else 0
+
+
+class Point(NamedTuple):
+    """In clip space."""
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+    w: Tensor
+    radius: Tensor
+
+
+class Disc(NamedTuple):
+    """In pixels, from the image's top left corner."""
+
+    x: Tensor
+    y: Tensor
+    radius: Tensor
+    depth: Tensor  # z/w
+
+
+class Box(NamedTuple):
+    """Pixels; `bottom` and `right` are the first ones outside."""
+
+    top: Tensor
+    bottom: Tensor
+    left: Tensor
+    right: Tensor
+
+
+def radius_scale(inverse_w: Tensor, frame: Frame) -> Tensor:
+    return inverse_w * frame.perspective + (1 - frame.perspective)
+
+
+def project(point: Point, frame: Frame) -> Disc:
+    inverse_w = xp.reciprocal(point.w)
+    return Disc(
+        (point.x * inverse_w + 1) * (frame.width * 0.5),
+        (point.y * inverse_w + 1) * (frame.height * 0.5),
+        point.radius * radius_scale(inverse_w, frame),
+        point.z * inverse_w + 0.0,  # turns -0 into 0, which must sort alike
+    )
+
+
+def project_vjp(point: Point, frame: Frame, grad: Disc) -> Point:
+    inverse_w = xp.reciprocal(point.w)
+    x, y = grad.x * inverse_w * (frame.width * 0.5), grad.y * inverse_w * (frame.height * 0.5)
+    z, radius = grad.depth * inverse_w, grad.radius * radius_scale(inverse_w, frame)
+    along = x * point.x + y * point.y + z * point.z + radius * point.radius * frame.perspective
+    return Point(x, y, z, -along * inverse_w, radius)
+
+
+def may_show(point: Point, disc: Disc, near: Bound, far: Bound) -> Tensor:
+    finite = point.w * 0 + disc.x * 0 + disc.y * 0 + disc.radius * 0 + disc.depth * 0 == 0
+    between = (disc.depth >= near) & (disc.depth <= far)
+    return finite & between & (point.w > 0) & (disc.radius >= LEAST_RADIUS)
+
+
+def pixels_before(position: Tensor, shown: Tensor, count: int) -> Tensor:
+    """How many of `count` pixel centres lie before `position`; 0 unless `shown`."""
+    return xp.to_int(xp.clamp(xp.ceil(xp.where(shown, position - 0.5, 0.0)), 0.0, count * 1.0))
+
+
+def bounding_box(disc: Disc, shown: Tensor, frame: Frame) -> Box:
+    reach = disc.radius * BOX_SCALE + BOX_MARGIN
+    return Box(
+        pixels_before(disc.y - reach, shown, frame.height),
+        pixels_before(disc.y + reach, shown, frame.height),
+        pixels_before(disc.x - reach, shown, frame.width),
+        pixels_before(disc.x + reach, shown, frame.width),
+    )
+
+
+def has_pixels(box: Box) -> Tensor:
+    return (box.bottom > box.top) & (box.right > box.left)
+
+
+def offset(position: Tensor, pixel: Tensor) -> Tensor:
+    """From the centre of a row or column."""
+    return position - (xp.to_float(pixel, position) + 0.5)
+
+
+def squared_distance(disc: Disc, row: Tensor, column: Tensor) -> Tensor:
+    across, down = offset(disc.x, column), offset(disc.y, row)
+    return across * across + down * down
+
+
+def squared_distance_vjp(disc: Disc, row: Tensor, column: Tensor, grad: Tensor) -> Disc:
+    zero = xp.zeros_like(grad)
+    return Disc(2 * grad * offset(disc.x, column), 2 * grad * offset(disc.y, row), zero, zero)
+
+
+def covers(disc: Disc, row: Tensor, column: Tensor) -> Tensor:
+    return squared_distance(disc, row, column) < disc.radius * disc.radius
+
+
+def unit_interval(opacity: Tensor) -> Tensor:
+    """Clamped to [0, 1], NaN being 0."""
+    return xp.where(opacity >= 0, xp.minimum(opacity, 1.0), 0.0)
+
+
+def falloff(disc: Disc, row: Tensor, column: Tensor) -> Tensor:
+    return 1 - squared_distance(disc, row, column) / (disc.radius * disc.radius)
+
+
+def alpha(disc: Disc, opacity: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return unit_interval(opacity) * falloff(disc, row, column)
+
+
+def alpha_vjp(
+    disc: Disc, opacity: Tensor, row: Tensor, column: Tensor, grad: Tensor
+) -> tuple[Disc, Tensor]:
+    slope = grad * unit_interval(opacity) / (disc.radius * disc.radius)
+    centre = squared_distance_vjp(disc, row, column, -slope)
+    radius = 2 * slope * squared_distance(disc, row, column) / disc.radius
+    grad_opacity = xp.where(
+        opacity == unit_interval(opacity), grad * falloff(disc, row, column), 0.0
+    )
+    return Disc(centre.x, centre.y, radius, centre.depth), grad_opacity
+
+
+def clearness(alpha: Tensor) -> Tensor:
+    """The share of light that a point passes."""
+    return xp.maximum(1 - alpha, LEAST_CLEARNESS)
+
+
+def visible(light: Tensor) -> Tensor:
+    """A product of clearnesses, with nothing left behind an opaque point."""
+    return xp.where(light > 2 * LEAST_CLEARNESS, light, 0.0)
+
+
+def is_opaque(light: Tensor, least_clearness: Tensor) -> Tensor:
+    """Whether a pixel is dark even without its most opaque point, whose gradient looks past it."""
+    return light < DARK * least_clearness
+
+
+def over_vjp(alpha: Tensor, light: Tensor, gain: Tensor, behind: Tensor) -> tuple[Tensor, Tensor]:
+    """One step from back to front: the gradient of `alpha`, and the next step's `behind`.
+
+    `light` passes the layers in front. `gain` is the loss per unit of this layer's weight, and
+    `behind` the same for the blend of all layers behind it.
+    """
+    return light * (gain - behind), alpha * gain + (1 - alpha) * behind

@@ -1,0 +1,81 @@
+"""Point rasterization."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.points import coverage, discs
+from rastergrad.ops.points.coverage import Coverage, Geometry
+
+
+class PointFragments(NamedTuple):
+    """The points that cover each pixel's centre, nearest first."""
+
+    point: Tensor  # [B, H, W, K] int32, within the view's cloud; -1 where empty
+    depth: Tensor  # [B, H, W, K] clip z/w; infinity where empty
+    squared_distance: Tensor  # [B, H, W, K] from the pixel's centre, in pixels; 0 where empty
+
+    @property
+    def mask(self) -> Tensor:  # [B, H, W, K] bool
+        return self.point >= 0
+
+
+def rasterize_points(
+    clip: Tensor,  # [B, P, 4]
+    radii: float | Tensor,  # or [P] or [B, P], in pixels
+    size: tuple[int, int],  # height, width
+    k: int = 8,
+    *,
+    counts: Tensor | None = None,  # [B]
+    near: float | Tensor = -1.0,  # or [B, H, W]
+    far: float | Tensor = 1.0,  # or [B, H, W]
+    perspective: bool = False,
+) -> PointFragments:
+    """Find the `k` nearest points whose discs cover each pixel's centre. Rows grow with clip y.
+
+    At equal depth the lower index comes first. Only z/w from `near` to `far`, both included, is
+    drawn; per-pixel bounds narrow [-1, 1]. With `perspective`, radii are divided by w. With
+    `counts`, view b shows only its first `counts[b]` points. A point that is not finite, or whose
+    w is not positive, is not drawn.
+
+    Depth and distance are differentiable in `clip`. Radii only decide what is covered.
+    """
+    where = "rasterize_points"
+    clip = checks.geometry(where, "clip", clip, ("B", "P", 4))
+    radii = radii.detach() if isinstance(radii, Tensor) else radii
+    options, geometry = coverage.checked_arguments(
+        where, clip, radii, size, coverage.checked_k(where, k), counts, near, far, perspective
+    )
+    return PointFragments(*_rasterize_points(options, *geometry))
+
+
+def portable(options: Coverage, clip: Tensor, *others: Tensor | None) -> Tensors:
+    geometry, frame = Geometry(clip, *others), options.frame
+    shape = len(clip), frame.height, frame.width, options.k
+    _, disc, box = coverage.project_shown(options, geometry)
+    room = torch.full((math.prod(shape[:3]),), options.k, device=clip.device)
+    chunks = coverage.find_fragments(options, geometry, disc, box, room)
+    found = coverage.Found(*map(torch.cat, zip(*chunks, strict=True)))
+
+    def measure(part: slice) -> Tensor:  # [N, 2]
+        own = take(disc, found.point[part])
+        distance = discs.squared_distance(own, *coverage.pixel_position(found.pixel[part], frame))
+        return torch.stack([own.depth, distance], 1)
+
+    def in_slots(values: Tensor, empty: float) -> Tensor:
+        return values.new_full((math.prod(shape),), empty).scatter(0, slots, values).view(shape)
+
+    # Each chunk's backward pass fills a gradient for all points, so none may be much smaller.
+    parts = even_slices(len(found.pixel), max(chunk_size(clip), len(disc.x)))
+    depth, distance = map_chunks(measure, parts).unbind(1)
+    slots = found.pixel * options.k + found.slot
+    point = (found.point % max(clip.shape[1], 1)).int()
+    return in_slots(point, -1), in_slots(depth, math.inf), in_slots(distance, 0)
+
+
+_rasterize_points = Op("rasterize_points", Coverage, portable, f"{__name__}_kernels", keeps=(0,))

@@ -1,0 +1,158 @@
+"""Points drawn in one op: projected, ordered, weighed and composited."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import even_slices, map_chunks, spread, take
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.points import compositing, coverage, discs
+from rastergrad.ops.points.coverage import Coverage, Found, Geometry
+from rastergrad.ops.points.discs import Box, Disc
+
+
+class PointImage(NamedTuple):
+    color: Tensor  # [B, H, W, C], premultiplied by `alpha`
+    alpha: Tensor  # [B, H, W, 1]
+    depth: Tensor  # [B, H, W] z/w of the mean of the points seen; infinity where alpha is 0
+    point: Tensor  # [B, H, W] int32, the nearest one seen; -1 where alpha is 0
+
+
+class Options(NamedTuple):
+    coverage: Coverage
+    opacity: float  # of all points, unless there are `opacities`
+
+
+def splat_points(
+    clip: Tensor,  # [B, P, 4]
+    radii: float | Tensor,  # or [P] or [B, P], in pixels
+    size: tuple[int, int],  # height, width
+    features: Tensor,  # [P, C] or [B, P, C]
+    opacities: float | Tensor = 1.0,  # or [P] or [B, P]
+    *,
+    k: int | None = None,
+    counts: Tensor | None = None,  # [B]
+    near: float | Tensor = -1.0,  # or [B, H, W]
+    far: float | Tensor = 1.0,  # or [B, H, W]
+    perspective: bool = False,
+) -> PointImage:
+    """`rasterize_points` and `composite` with alpha = opacity · (1 - distance² / radius²).
+
+    Nothing is stored for each fragment. A pixel takes its `k` nearest points, or by default all,
+    but may stop once the rest would change its colour and gradients by under 1e-6. Opacities are
+    clamped to [0, 1]. Differentiable in `clip`, `radii`, `features` and `opacities`.
+    """
+    where = "splat_points"
+    clip = checks.geometry(where, "clip", clip, ("B", "P", 4))
+    count = clip.shape[1]
+    checks.floating(where, "features", features, (count, "C"), ("B", count, "C"))
+    opacity, each = 1.0, None
+    if isinstance(opacities, Tensor):
+        each = coverage.per_point(where, "opacities", opacities, count)
+    else:
+        opacity = float(opacities)
+    k = coverage.UNLIMITED if k is None else coverage.checked_k(where, k)
+    options, geometry = coverage.checked_arguments(
+        *(where, clip, radii, size, k, counts, near, far, perspective),
+        features=features if features.dim() == 3 else None,
+        opacities=each,
+    )
+    return PointImage(*_splat_points(Options(options, opacity), *geometry, features, each)[:4])
+
+
+def portable(
+    options: Options,
+    clip: Tensor,
+    radii: Tensor | None,
+    near: Tensor | None,
+    far: Tensor | None,
+    features: Tensor,
+    opacities: Tensor | None,
+) -> Tensors:
+    geometry, frame = Geometry(clip, radii, near, far), options.coverage.frame
+    point, disc, box = coverage.project_shown(options.coverage, geometry)
+    opacity = coverage.flat_values(opacities, options.opacity, clip)
+    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, clip.dtype))
+    chunks = _fragments_until_opaque(options.coverage, geometry, disc, box, opacity)
+    found = Found(*map(torch.cat, zip(*chunks, strict=True)))
+
+    # Each pixel's points, laid end to end.
+    counts = found.pixel.bincount(minlength=len(clip) * frame.height * frame.width)
+    starts = counts.cumsum(0) - counts
+    listed = found.point.scatter(0, take(starts, found.pixel) + found.slot, found.point)
+    image = counts.view(len(clip), frame.height, frame.width)
+    homogeneous = torch.stack([torch.ones_like(point.w), point.z, point.w], 1)
+
+    def blend(pixels: Tensor, slots: int) -> Tensor:  # [N, C + 3]
+        slot, first = torch.arange(slots, device=clip.device), take(starts, pixels)[:, None]
+        filled = slot < take(counts, pixels)[:, None]
+        rows = listed.take(first + slot * filled)
+        own = Disc(*(take(field, rows.flatten()).view_as(rows) for field in disc))
+        position = coverage.pixel_position(pixels[:, None], frame)
+        alphas = discs.alpha(own, take(opacity, rows.flatten()).view_as(rows), *position)
+        weights = compositing.weights(alphas * filled, "alpha")
+        color = compositing.weighted_sum(table, rows % max(len(table), 1), filled, weights)
+        return torch.cat([color, compositing.weighted_sum(homogeneous, rows, filled, weights)], 1)
+
+    def blend_in_chunks(pixels: Tensor, slots: int) -> Tensor:
+        size = max(compositing.pixels_per_chunk(table, slots), len(opacity) // slots)
+        return map_chunks(lambda part: blend(pixels[part], slots), even_slices(len(pixels), size))
+
+    groups = list(_alike_in_count(counts))
+    sums = torch.cat([blend_in_chunks(*group) for group in groups])
+    covered = torch.cat([pixels for pixels, _ in groups])
+    color, alpha, z, w = sums.split([table.shape[1], 1, 1, 1], 1)
+    depth = torch.where(w > 0, z / w.where(w > 0, 1.0), math.inf)[:, 0]
+    return (
+        spread(color, covered, image),
+        spread(alpha, covered, image),
+        depth.new_full(counts.shape, math.inf).scatter(0, covered, depth).view_as(image),
+        _nearest_seen(found, opacity, listed, starts, clip.shape[1]).view_as(image),
+    )
+
+
+@torch.no_grad()
+def _fragments_until_opaque(
+    options: Coverage, geometry: Geometry, disc: Disc, box: Box, opacity: Tensor
+) -> Iterator[Found]:
+    light = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
+    least_clearness, room = light.clone(), torch.full_like(light, options.k, dtype=torch.int64)
+    for found in coverage.find_fragments(options, geometry, disc, box, room):
+        pixel, position = found.pixel, coverage.pixel_position(found.pixel, options.frame)
+        alphas = discs.alpha(take(disc, found.point), take(opacity, found.point), *position)
+        light.scatter_reduce_(0, pixel, discs.clearness(alphas), "prod")
+        least_clearness.scatter_reduce_(0, pixel, discs.clearness(alphas), "amin")
+        room[pixel[discs.is_opaque(take(light, pixel), take(least_clearness, pixel))]] = 0
+        yield found
+
+
+def _alike_in_count(counts: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """Groups of covered pixels, each with a number of slots that wastes at most half."""
+    covered, slots = counts.nonzero()[:, 0], 1
+    while True:
+        fits = take(counts, covered) <= slots
+        if slots == 1 or fits.any():
+            yield covered[fits], slots
+        covered, slots = covered[~fits], 2 * slots
+        if len(covered) == 0:
+            return
+
+
+def _nearest_seen(
+    found: Found, opacity: Tensor, listed: Tensor, starts: Tensor, count: int
+) -> Tensor:  # [B·H·W]
+    seen = take(found, (take(opacity, found.point) > 0).nonzero()[:, 0])
+    slot = torch.full_like(starts, -1).scatter_reduce_(
+        0, seen.pixel, seen.slot, "amin", include_self=False
+    )
+    pixels = (slot >= 0).nonzero()[:, 0]
+    return slot.index_put(
+        (pixels,), take(listed, take(starts + slot, pixels)) % max(count, 1)
+    ).int()
+
+
+_splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", keeps=(4, 5, 6, 7))
