@@ -3,11 +3,14 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from rastergrad.render.camera import Camera
 from rastergrad.scenes.files.errors import blaming
 from rastergrad.scenes.files.images import stored_size
 from rastergrad.scenes.files.lenses import make_lens, parameter_names
@@ -35,6 +38,20 @@ def read_views(path: Path) -> tuple[list[View], np.ndarray | None]:
         ]
         applied = root.get("applied_transform")
         return views, None if applied is None else _matrix(applied)
+
+
+def encode_transforms(cameras: Camera, names: Sequence[str]) -> bytes:
+    """A file for perspective `cameras` whose photos have those `names`."""
+    poses = cameras.world_from_camera.double().numpy(force=True) @ OPENCV_FROM_OPENGL
+    intrinsics = torch.cat([cameras.focal, cameras.center], 1).tolist()
+    frames = [
+        {"file_path": name, "transform_matrix": pose.tolist()}
+        | dict(zip(("fl_x", "fl_y", "cx", "cy"), values, strict=True))
+        for name, pose, values in zip(names, poses, intrinsics, strict=True)
+    ]
+    return json.dumps(
+        {"h": cameras.size[0], "w": cameras.size[1], "frames": frames}, indent=1
+    ).encode()
 
 
 def _find(folder: Path, name: str) -> Path:

@@ -28,7 +28,7 @@ class View:
     upright: bool = False  # the camera was solved after EXIF's rotation, not on the stored pixels
 
     def project(self, points: Tensor) -> Tensor:
-        """The pixels [N, 2] of the photo on disk, lens included, that show world `points` [N, 3]."""
+        """The pixels [N, 2] of the stored photo, with its lens, that show world `points` [N, 3]."""
         camera = self.camera.to(points.device).to(torch.float64)
         clip = camera.project(points.double())[0]
         x, y = (clip[:, :2] / clip[:, 3:]).T

@@ -1,0 +1,231 @@
+"""From a mesh and a capture to a textured mesh."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rastergrad import ops
+from rastergrad.render.mesh import Mesh
+from rastergrad.render.texture import Texture
+from rastergrad.scenes.files import mtl
+from rastergrad.scenes.files.atomic import check_writable, write_files
+from rastergrad.scenes.files.captures import Capture, load_capture
+from rastergrad.scenes.files.errors import FileError, PathLike
+from rastergrad.scenes.files.meshes import encode_mesh, load_mesh_and_sources
+from rastergrad.scenes.files.srgb import srgb_to_linear
+from rastergrad.scenes.files.views import View
+from rastergrad.scenes.fitting import planes
+from rastergrad.scenes.fitting.agreement import check_agreement
+from rastergrad.scenes.fitting.atlas import Atlas, make_atlas
+from rastergrad.scenes.fitting.observations import Observations
+from rastergrad.scenes.fitting.report import report_page
+from rastergrad.scenes.fitting.results import PhotoResult, TextureFit, measure
+from rastergrad.scenes.fitting.sight import Shape
+from rastergrad.scenes.fitting.solver import Solver
+from rastergrad.scenes.fitting.streaming import Progress, Ranks, quietly
+from rastergrad.scenes.fitting.survey import survey
+
+SMALLEST_SIZE, LARGEST_SIZE = 16, 16384
+_LARGEST_DEFAULT_ON_CPU, _LARGEST_DEFAULT = 4096, 8192
+# Photos with more pixels than this across a texel are scaled down, which also stops aliasing.
+_MOST_PIXELS_PER_TEXEL = 1.6
+_SMALLEST_PHOTO = 256
+_MOST_PICTURES = 8  # of the fitted photos, and again of those held out
+
+
+def fit_texture(
+    mesh: Mesh | PathLike,
+    capture: Capture | PathLike,
+    output: PathLike | None = None,
+    *,
+    size: int | None = None,
+    hold_out: int | None = None,
+    masks: PathLike | None = None,
+    device: torch.device | str | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    progress: Progress | None = None,
+) -> TextureFit:
+    """Fit a `size` × `size` texture to the photos. For tensors, use `Capture.from_tensors`.
+
+    `size` defaults to what the photos support, and `device` to CUDA if there is one. `hold_out`
+    leaves the last of every so many photos out of the fit, to measure it by. `masks` goes to
+    `load_capture`. `output` is a .glb or .obj file to write, with an HTML report beside it. The
+    ranks of `group` share the views, and all get the result. The result's mesh is on the device of
+    the given one, and no gradient flows through the fit.
+    """
+    _check_options(size, hold_out)
+    device, ranks = _checked_device(device), Ranks(group)
+    outputs = [] if output is None else output_files(Path(output))
+    mesh, capture, sources = _loaded(mesh, capture, masks)
+    check_writable(outputs, [*sources, *capture.files])
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        fit = _fit(mesh, capture, size, hold_out, device, ranks, progress or quietly)
+    if outputs and ranks.is_first:
+        write_files(encode_fit(fit, outputs[0]))
+    return fit
+
+
+def output_files(output: Path) -> list[Path]:
+    """The model, its report, and whatever else it consists of."""
+    if output.suffix.lower() not in (".glb", ".obj"):
+        raise FileError(output, "a textured mesh is written as .glb or .obj")
+    endings = (".mtl", ".png") if output.suffix.lower() == ".obj" else ()
+    return [output, output.with_suffix(".html"), *(mtl.companion(output, e) for e in endings)]
+
+
+def encode_fit(fit: TextureFit, output: Path) -> dict[Path, bytes]:
+    return {output_files(output)[1]: report_page(fit, output.name), **encode_mesh(output, fit.mesh)}
+
+
+def _check_options(size: int | None, hold_out: int | None) -> None:
+    if size is not None and not SMALLEST_SIZE <= size <= LARGEST_SIZE:
+        raise ValueError(
+            f"fit_texture: size must be from {SMALLEST_SIZE} to {LARGEST_SIZE}, got {size}"
+        )
+    if hold_out is not None and hold_out < 2:
+        raise ValueError(f"fit_texture: hold_out must be at least 2, got {hold_out}")
+
+
+def _checked_device(name: torch.device | str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"fit_texture: device {name} cannot be used: {cause}") from None
+
+
+def _loaded(
+    mesh: Mesh | PathLike, capture: Capture | PathLike, masks: PathLike | None
+) -> tuple[Mesh, Capture, list[Path]]:
+    sources: list[Path] = []
+    if not isinstance(mesh, Mesh):
+        mesh, sources = load_mesh_and_sources(mesh)
+    if mesh.vertices.dim() != 2 or not len(mesh.faces):
+        raise ValueError(f"fit_texture: mesh must be one shape with faces, got {mesh.extra_repr()}")
+    if not isinstance(capture, Capture):
+        capture = load_capture(capture, masks=masks)
+    elif masks is not None:
+        raise ValueError("fit_texture: masks needs a capture's path; a Capture has its own")
+    return mesh, capture, sources
+
+
+def _fit(
+    mesh: Mesh,
+    capture: Capture,
+    size: int | None,
+    hold_out: int | None,
+    device: torch.device,
+    ranks: Ranks,
+    progress: Progress,
+) -> TextureFit:
+    shape = Shape(mesh, device)
+    views = _agreeing_views(shape, capture, ranks)
+    held_out = set(views[hold_out - 1 :: hold_out] if hold_out else ())
+    glimpses, density = survey(shape, views, held_out, ranks, progress)
+    unusable = {
+        view.name: g.unusable for view, g in zip(views, glimpses, strict=True) if g.unusable
+    }
+    densities = {view: g.density for view, g in zip(views, glimpses, strict=True) if not g.unusable}
+    if not densities.keys() - held_out:
+        causes = " or ".join(sorted(set(unusable.values())))
+        raise _disagreement(
+            capture, f"in every photo {causes}; is it in the cameras' frame and scale?"
+        )
+    for name, cause in unusable.items():
+        warnings.warn(f"{name} is skipped: {cause}", stacklevel=3)
+
+    progress("Laying out the texture", 0, 1)
+    largest = _LARGEST_DEFAULT_ON_CPU if device.type == "cpu" else _LARGEST_DEFAULT
+    atlas = ranks.once(lambda: make_atlas(mesh, shape, density, size, largest).to("cpu")).to(device)
+    progress("Laying out the texture", 1, 1)
+    factor = _photo_factor(shape, atlas, density)
+    sizes = {
+        view: planes.size_within(
+            view.camera.size, max(round(max(view.camera.size) * factor), _SMALLEST_PHOTO)
+        )
+        for view in densities
+    }
+    fitted, spared = ([v for v in densities if (v in held_out) == out] for out in (False, True))
+    mine = ranks.share(fitted)
+    solver = Solver(shape, atlas, mine, [sizes[view] for view in mine], ranks)
+    observed = solver.solve(progress)
+    mine = ranks.share(spared)
+    unseen = Observations(shape, atlas, observed.texels, mine, [sizes[view] for view in mine])
+    texture = ops.mip_pyramid(solver.texture)
+    results = _measured(fitted, observed, texture, False, ranks, progress)
+    del observed
+    results |= _measured(spared, unseen, texture, True, ranks, progress)
+
+    home = mesh.vertices.device
+    textured = Mesh(
+        mesh.vertices.detach(),
+        mesh.faces,
+        uv=atlas.uv.to(home),
+        uv_faces=atlas.faces,
+        texture=Texture(
+            srgb_to_linear(solver.texture[..., :3].clamp(min=0)).to(home), wrap="border"
+        ),
+    )
+    photos = [results[view] for view in densities]
+    return TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)
+
+
+def _agreeing_views(shape: Shape, capture: Capture, ranks: Ranks) -> Sequence[View]:
+    """The views in the mesh's world."""
+    world_from_mesh, fault = ranks.once(lambda: check_agreement(shape, capture))
+    if fault:
+        raise _disagreement(capture, fault)
+    if world_from_mesh is None:
+        return capture.views
+    poses = (view.camera.camera_from_world @ world_from_mesh for view in capture.views)
+    return [
+        replace(view, camera=replace(view.camera, camera_from_world=pose))
+        for view, pose in zip(capture.views, poses, strict=True)
+    ]
+
+
+def _disagreement(capture: Capture, cause: str) -> ValueError:
+    return (
+        FileError(capture.sources[-1], cause)
+        if capture.sources
+        else ValueError(f"fit_texture: {cause}")
+    )
+
+
+def _photo_factor(shape: Shape, atlas: Atlas, density: torch.Tensor) -> float:
+    """By how much the photos can be scaled down before the texture would notice."""
+    seen = density > 0
+    texels = float(atlas.areas[seen].sum()) * atlas.size**2
+    pixels = float((shape.areas * density**2).sum())
+    return min(_MOST_PIXELS_PER_TEXEL * math.sqrt(texels / pixels), 1.0)
+
+
+def _measured(
+    views: Sequence[View],  # of all ranks
+    observations: Observations,  # of this rank's share
+    texture: ops.Pyramid,
+    held_out: bool,
+    ranks: Ranks,
+    progress: Progress,
+) -> dict[View, PhotoResult]:
+    pictured = set(views[:: math.ceil(len(views) / _MOST_PICTURES) or 1])
+    areas, results = observations.texels.areas / observations.texels.areas.sum(), []
+    for view, observation in zip(observations.views, observations, strict=True):
+        results.append(
+            measure(
+                view.name, observation, texture, areas, held_out=held_out, pictured=view in pictured
+            )
+        )
+        progress(
+            "Measuring held-out photos" if held_out else "Measuring",
+            len(results),
+            len(observations.views),
+        )
+    return dict(zip(views, ranks.collect(results), strict=True))

@@ -1,0 +1,125 @@
+"""What one camera sees of the mesh, and how well."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.render.camera import Camera
+from rastergrad.render.mesh import Mesh
+from rastergrad.scenes.fitting import planes
+
+# A bend in the depth image of more than this many pixel widths is an occluding edge.
+_EDGE_STEP = 4.0
+# Photos are trusted fully from this share of their longer side away from any edge.
+_FEATHER = 0.015
+# The back of an open surface is seldom what a photo shows, but windings can be wrong too.
+_BACK_TRUST = 0.05
+_OPAQUE = 0.95
+_NEAR = 1e-5
+
+
+class Shape:
+    """The mesh's triangles, centred and scaled to about a unit so that float32 is enough."""
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        vertices = mesh.vertices.detach().cpu().double()
+        self.origin = vertices.nanmedian(0).values
+        self.unit = float((mesh.bounds[1] - mesh.bounds[0]).norm()) or 1.0
+        self.vertices = ((vertices - self.origin) / self.unit).float().to(device)  # [V, 3]
+        self.faces = mesh.faces.to(device)  # [F, 3]
+        a, b, c = self.vertices[self.faces].unbind(1)
+        across = torch.linalg.cross(b - a, c - a).nan_to_num()
+        self.areas = across.norm(dim=1) / 2  # [F]
+        self.normals = F.normalize(across, dim=1, eps=planes.TINY)  # [F, 3]
+        self.device = self.vertices.device
+
+    def frame(self, camera: Camera, size: tuple[int, int]) -> Camera:
+        """The user's camera in this frame, at `size`."""
+        camera = camera.to(torch.float64).resized(size)
+        pose = camera.camera_from_world.detach().clone()
+        pose[:, :3, 3] = (pose[:, :3, :3] @ self.origin + pose[:, :3, 3]) / self.unit
+        focal, near = camera.focal, _NEAR
+        if camera.projection == "orthographic":
+            focal, near = focal * self.unit, camera.near / self.unit
+        moved = replace(camera, camera_from_world=pose, focal=focal, near=near, far=torch.inf)
+        return moved.to(torch.float32).to(self.device)
+
+
+class Sight:
+    """The mesh in one view. `mask` [H, W] is 1 where the photo may be used."""
+
+    def __init__(
+        self, shape: Shape, camera: Camera, mask: Tensor, *, derivatives: bool = False
+    ) -> None:
+        self.shape, self.camera = shape, camera
+        near, far = camera.depth_bounds
+        self.fragments = ops.rasterize(
+            camera.project(shape.vertices),
+            shape.faces,
+            camera.size,
+            near=near,
+            far=far,
+            derivatives=derivatives,
+        )
+        self.covered = self.fragments.mask[0]  # [H, W]
+        self.depth = camera.view_depth(self.fragments.depth[0])  # [H, W]
+        perspective = camera.projection == "perspective"
+        distance = self.depth if perspective else torch.ones_like(self.depth)
+        self.pixel_width = distance / camera.focal[0].prod().sqrt()  # [H, W]
+        self.cosine = self._cosine(perspective)  # [H, W], negative on back faces
+        # Eroded, because resampling the photo reaches past a pixel's own part of the mask.
+        unmasked = planes.distance_inside(mask > _OPAQUE, 2) == 2
+        feather = max(round(_FEATHER * max(camera.size)), 2)
+        inside = planes.distance_inside(self.covered & unmasked & ~self._edges(), feather)
+        self.trust = (inside / feather).square() * torch.where(self.cosine > 0, 1, _BACK_TRUST)
+
+    @property
+    def density(self) -> Tensor:  # [H, W]
+        """Pixels per unit of length on the surface; 0 where there is none."""
+        return (self.cosine.abs().sqrt() / self.pixel_width).where(self.covered, 0.0)
+
+    def locate(self, points: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+        """Which `points` [N, 3] on `faces` [N] are seen, [K], and where, [K, 2] from -1 to 1."""
+        height, width = self.camera.size
+        x, y, z, w = self.camera.project(points)[0].unbind(1)
+        index = (torch.maximum(x.abs(), y.abs()) < w).nonzero()[:, 0]
+        x, y, z, w, faces = (values.index_select(0, index) for values in (x, y, z, w, faces))
+        x, y, depth = x / w, y / w, self.camera.view_depth(z / w)
+        column = ((x + 1) * (width / 2)).int().clamp_(max=width - 1)
+        pixel = ((y + 1) * (height / 2)).int().clamp_(max=height - 1) * width + column
+        # Depth changes across a pixel with the slope, and a thin wall's far side faces away.
+        slack = (2 * self.pixel_width / self.cosine.abs().clamp(min=0.05)).where(
+            self.trust > 0, -1.0
+        )
+        surface, slack, cosine = (
+            image.flatten().index_select(0, pixel) for image in (self.depth, slack, self.cosine)
+        )
+        same_side = self._fronts().index_select(0, faces) == (cosine > 0)
+        seen = (((depth - surface).abs() <= slack) & same_side).nonzero()[:, 0]
+        return index.index_select(0, seen), torch.stack([x, y], 1).index_select(0, seen)
+
+    def _fronts(self) -> Tensor:  # [F] bool
+        toward = -self.camera.camera_from_world[0, 2, :3]
+        if self.camera.projection == "perspective":
+            toward = self.camera.position - self.shape.vertices[self.shape.faces[:, 0]]
+        return (self.shape.normals * toward).sum(1) > 0
+
+    def _cosine(self, perspective: bool) -> Tensor:
+        camera, face = self.camera, self.fragments.face[0]
+        normals = (camera.camera_from_world[0, :3, None, :3] * self.shape.normals).sum(-1)
+        nx, ny, nz = normals.index_select(1, face.flatten().clamp(min=0)).view(3, *face.shape)
+        if not perspective:
+            return -nz
+        rows, columns = (torch.arange(side, device=face.device) + 0.5 for side in camera.size)
+        x = (columns - camera.center[0, 0]) / camera.focal[0, 0]
+        y = (rows[:, None] - camera.center[0, 1]) / camera.focal[0, 1]
+        return -(nx * x + ny * y + nz) * (x * x + (y * y + 1)).rsqrt()
+
+    def _edges(self) -> Tensor:  # [H, W] bool
+        """Second differences, so that a floor at a grazing angle is not taken for an edge."""
+        padded = F.pad(self.depth[None], (1, 1, 1, 1), mode="replicate")[0]
+        down, across = padded[:, 1:-1].diff(2, 0), padded[1:-1].diff(2, 1)
+        return torch.maximum(down.abs(), across.abs()) > _EDGE_STEP * self.pixel_width
