@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def shape(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) 
     for pattern in allowed:
         if len(pattern) == len(sizes):
             for expected, size in zip(pattern, sizes, strict=True):
-                if not isinstance(expected, str) and expected != size:
+                if type(expected) is not str and expected != size:
                     break
             else:
                 return
@@ -75,8 +75,8 @@ def batch(where: str, **tensors: Tensor | None) -> int:
 
 def choice(where: str, name: str, value: object, literal: Any) -> None:
     """`value` is one of the values of the `Literal` type."""
-    if value not in get_args(literal):
-        raise ValueError(f"{where}: {name} must be one of {get_args(literal)}, got {value!r}")
+    if value not in literal.__args__:
+        raise ValueError(f"{where}: {name} must be one of {literal.__args__}, got {value!r}")
 
 
 def image_size(where: str, name: str, size: Sequence[int]) -> tuple[int, int]:

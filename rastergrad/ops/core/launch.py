@@ -50,14 +50,33 @@ class Kernel:
         """Run on a 1D grid. `constants` holds the constexprs, and may hold `num_warps`."""
         if shapes_only.active or programs == 0:
             return
-        device = next(tensor for tensor in arguments if tensor is not None).get_device()
+        tensors = arguments[: self.pointer_count]
+        for tensor in tensors:
+            if tensor is not None:
+                break
+        device = tensor.get_device()
         if device < 0:
             self.launch_generic(programs, arguments, constants)
-        elif device == torch.cuda.current_device():
-            self.launch_compiled(device, programs, arguments, constants)
-        else:
+        elif device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self.launch_compiled(device, programs, arguments, constants)
+                self(programs, *arguments, **constants)
+        else:
+            addresses = [t if t is None else t.data_ptr() for t in tensors]
+            # All that Triton compiles a kernel for, found at a third of the cost of its own route.
+            variant = (
+                device,
+                *[t if t is None else t.dtype for t in tensors],
+                *[not address or address % 16 == 0 for address in addresses],
+                *constants.items(),
+            )
+            if (compiled := self.compiled.get(variant)) is None:
+                self.compiled[variant] = self.launch_generic(programs, arguments, constants)
+                return
+            compiled.run(
+                *(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device)),
+                *(compiled.function, compiled.packed_metadata, None, None, None),  # no hooks
+                *(*addresses, *arguments[self.pointer_count :], *self.placeholders),
+            )
 
     def launch_generic(
         self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
@@ -66,25 +85,6 @@ class Kernel:
         if not triton.knobs.runtime.interpret:
             constants = {name: _for_compiler(value) for name, value in constants.items()}
         return self.jitted[(programs,)](*arguments, **constants, **self.options)
-
-    def launch_compiled(
-        self, device: int, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
-    ) -> None:
-        """Launch through the compiled kernel's handle, at half the cost of the generic route."""
-        values, variant = list(arguments), [device, *constants.items()]
-        for position in range(self.pointer_count):
-            tensor = values[position]
-            if tensor is None:
-                variant.append(None)
-            else:
-                values[position] = address = tensor.data_ptr()
-                variant += tensor.dtype, address % 16 == 0
-        handle = self.compiled.get(tuple(variant))
-        if handle is None:
-            self.compiled[tuple(variant)] = self.launch_generic(programs, arguments, constants)
-        else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            handle[programs, 1, 1](*values, *self.placeholders, stream=stream)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -120,4 +120,4 @@ def batch_stride(tensor: torch.Tensor | None) -> int:
 
 def empty_if(needed: bool, like: torch.Tensor | None) -> torch.Tensor | None:
     """Room for the gradient of `like`, if it is needed."""
-    return torch.empty_like(like) if needed and like is not None else None
+    return like.new_empty(like.shape) if needed and like is not None else None

@@ -76,13 +76,13 @@ class Op(Generic[Options]):
             in_float64 |= tensor.dtype == torch.float64
             differentiated |= tensor.requires_grad
         on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
-        if in_float64 or not on_kernels:
+        if in_float64 or not on_kernels or torch._C._are_functorch_transforms_active():
             return self.run_portable(options, inputs)
         inputs = _contiguous(inputs)
         if torch.compiler.is_compiling():
             return registration.call(self.operator, options, inputs)
         if differentiated and torch.is_grad_enabled():
-            return _KernelFunction.apply(self, options, *inputs)
+            return _apply(self, options, *inputs)
         return self.kernels.forward(options, *inputs)
 
     @cached_property
@@ -162,8 +162,8 @@ class Op(Generic[Options]):
         return [next(found) if need else None for need in ctx.needed]
 
 
-def _contiguous(tensors: Tensors) -> tuple[Tensor | None, ...]:
-    return tuple(tensor if tensor is None else tensor.contiguous() for tensor in tensors)
+def _contiguous(tensors: Tensors) -> Tensors:
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 class _KernelFunction(torch.autograd.Function):
@@ -181,3 +181,7 @@ class _KernelFunction(torch.autograd.Function):
         if torch.is_grad_enabled() or all(grad is None for grad in grads):
             return None, None, *op.differentiate_portable(ctx, grads)
         return None, None, *op.run_backward(ctx.options, ctx.needed, *op.recall(ctx), grads)
+
+
+# `Function.apply` without its Python preamble, which serves only `torch.func`.
+_apply = super(torch.autograd.Function, _KernelFunction).apply  # type: ignore[attr-defined]

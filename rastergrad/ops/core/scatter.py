@@ -87,3 +87,24 @@ def pool(values: tl.tensor, crowd: Crowd) -> tl.tensor:
         total = tl.sum(tl.where(crowd.relieved[:, None], values, 0.0), 0)
         values += tl.where(crowd.carrier[:, None], total[None, :], 0.0)
     return values
+
+
+@triton.jit
+def _sum_with_neighbour(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Each row of [N, C] plus the one whose number differs in the bit `DISTANCE`."""
+    pairs = tl.reshape(values, [values.shape[0] // (2 * DISTANCE), 2, DISTANCE, values.shape[1]])
+    return tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), values.shape)
+
+
+@triton.jit
+def merge_neighbours(
+    index: tl.tensor, values: tl.tensor, DISTANCE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where two lanes `DISTANCE` apart in a warp have one `index` [N], the first takes both rows.
+
+    The second's index becomes -1. A shuffle costs far less than the atomic that it may save.
+    """
+    same = tl.reshape(_sum_with_neighbour(index[:, None], DISTANCE), index.shape) - index == index
+    second = tl.arange(0, index.shape[0]) & DISTANCE != 0
+    merged = tl.where(same[:, None], _sum_with_neighbour(values, DISTANCE), values)
+    return tl.where(same & second, -1, index), merged

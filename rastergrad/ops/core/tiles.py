@@ -8,8 +8,9 @@ import triton.language as tl
 from rastergrad.ops.core.launch import Pointer, blocks, power_of_two
 from rastergrad.ops.core.varying import Varying
 
-TILE_PIXELS = 128
-TILE_WIDTH = 16
+# Each of a tile's two warps covers 8×4 pixels.
+TILE_PIXELS = 64
+TILE_WIDTH = 8
 
 # The width of the block that holds rows of so many values.
 lanes_for = triton.constexpr_function(power_of_two)
@@ -25,17 +26,24 @@ class Tile(NamedTuple):
     inside: tl.tensor  # [N] false past the image's edge
 
 
-def tiling(batch: int, height: int, width: int, channels: int = 1) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the constants for `pixel_tile`, with `channels` per pixel."""
-    pixels = max(min(TILE_PIXELS, 16 * TILE_PIXELS // power_of_two(channels)), 1)
-    columns = pixels if height == 1 else min(TILE_WIDTH, pixels)
-    programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
-    return programs, {"TILE": Tiling(pixels, columns), "num_warps": max(TILE_PIXELS // 32, 1)}
-
-
 class Tiling(NamedTuple):
     pixels: int
     columns: int
+
+
+def tiling(
+    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1
+) -> tuple[int, dict[str, Any]]:
+    """The number of programs, and the constants for `pixel_tile`.
+
+    Many `channels` make tiles smaller. A kernel that does little but wait for memory is faster with
+    several pixels `per_lane`.
+    """
+    lanes = power_of_two(channels)
+    pixels = max(min(TILE_PIXELS * per_lane, 16 * TILE_PIXELS // lanes), 8)
+    columns = pixels if height == 1 else min(TILE_WIDTH * per_lane, pixels)
+    programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
+    return programs, {"TILE": Tiling(pixels, columns), "num_warps": 2 if lanes <= 256 else 8}
 
 
 @triton.jit

@@ -13,8 +13,6 @@ LIMIT = 2.0**23
 # Keeps roots and logarithms of a footprint with no size or no direction differentiable.
 TINY = 1e-16
 LOG2_E = 1.4426950408889634
-# A bilinear tap is wider than its texel, so with taps to spare a finer level fits a pixel better.
-SHARPEN = 0.5
 
 
 class Extent(NamedTuple):
@@ -108,7 +106,7 @@ def _elliptical(shape: Ellipse, most_taps: int) -> Footprint:
     t = xp.where(shape.stretch >= 0, shape.shear, sturdy)
     to_step = xp.sqrt(spacing) / xp.sqrt(s * s + t * t)
     taps = xp.clamp(xp.sqrt(major / spacing), 1.0, most_taps * 1.0)
-    return Footprint(0.5 * xp.log2(tap) - SHARPEN, taps, s * to_step, t * to_step)
+    return Footprint(0.5 * xp.log2(tap), taps, s * to_step, t * to_step)
 
 
 def _elliptical_vjp(shape: Ellipse, most_taps: int, grad: Footprint) -> Ellipse:

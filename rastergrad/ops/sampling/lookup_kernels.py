@@ -27,9 +27,9 @@ from rastergrad.ops.sampling.filter_kernels import (
     gather,
     make_query,
     query_vjp,
-    scatter,
 )
 from rastergrad.ops.sampling.lookup import Options
+from rastergrad.ops.sampling.transpose_kernels import scatter
 
 
 def forward(options: Options, texels: Tensor, table: Tensor, uv: Tensor, *maps: Tensor) -> Tensors:
@@ -144,4 +144,4 @@ def _lookup_backward(
             crowd = elect(blank)
             grad, active = pool(grad, crowd), active & ~crowd.relieved
         query = Query(query.u, query.v, query.footprint, active)
-        scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED)
+        scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)

@@ -12,6 +12,8 @@ from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.sampling.filters import area_share
 
+Sizes = tuple[tuple[int, int], ...]
+
 MAX_TEXELS = 2**31 - 1  # in all levels of one texture
 
 
@@ -20,13 +22,14 @@ class Pyramid(NamedTuple):
 
     texels: Tensor  # [B, N, C'] every level's rows in turn, float32 at least, channels padded
     table: Tensor  # [L, 4] int32: each level's first texel, height, width and a zero
-    sizes: tuple[tuple[int, int], ...]
+    given_sizes: Sizes  # of the levels that were not averaged from another
     channels: int
 
     @property
     def levels(self) -> list[Tensor]:  # views [B, H, W, C], finest first
-        parts = self.texels[..., : self.channels].split([h * w for h, w in self.sizes], 1)
-        return [part.unflatten(1, size) for part, size in zip(parts, self.sizes, strict=True)]
+        sizes = level_sizes(self.given_sizes, self.table.shape[0])
+        parts = self.texels[..., : self.channels].split([h * w for h, w in sizes], 1)
+        return [part.unflatten(1, size) for part, size in zip(parts, sizes, strict=True)]
 
 
 class Options(NamedTuple):
@@ -54,25 +57,24 @@ def mip_pyramid(
     for level in given[1:]:
         checks.shape(where, "each level", level, (batch, "H", "W", channels))
     count = len(given) if listed else int(max(height, width)).bit_length()
-    options = Options(min(count, levels or count))
-    sizes = level_sizes(options, given)
-    if sum(h * w for h, w in sizes) > MAX_TEXELS:
+    sizes = sizes_of(given)
+    if listed and level_offsets(sizes)[-1] > MAX_TEXELS:
         raise ValueError(f"{where}: levels must hold at most {MAX_TEXELS} texels, got {sizes}")
-    texels, table = _mip_pyramid(options, *given)
+    texels, table = _mip_pyramid(Options(min(count, levels or count)), *given)
     return Pyramid(texels, table, sizes, channels)
 
 
-def level_sizes(options: Options, given: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
-    """The sizes of the given levels, and of those that are averaged from the last of them."""
-    sizes = [(level.shape[1], level.shape[2]) for level in given]
-    height, width = sizes[-1]
-    for _ in range(options.levels - len(given)):
-        height, width = height // 2 or 1, width // 2 or 1
-        sizes.append((height, width))
-    return tuple(sizes)
+def sizes_of(levels: Sequence[Tensor]) -> Sizes:
+    return tuple([(int(level.shape[1]), int(level.shape[2])) for level in levels])
 
 
-def level_offsets(sizes: Sequence[tuple[int, int]]) -> list[int]:
+def level_sizes(given: Sizes, count: int) -> Sizes:
+    """The `given` sizes, and those of the levels that are averaged from the last of them."""
+    (height, width), halvings = given[-1], range(1, count - len(given) + 1)
+    return *given, *((height >> n or 1, width >> n or 1) for n in halvings)
+
+
+def level_offsets(sizes: Sizes) -> list[int]:
     """Each level's first texel, and last the number of texels."""
     return [0, *accumulate(height * width for height, width in sizes)]
 
@@ -83,7 +85,7 @@ def padded_channels(channels: int) -> int:
 
 
 def portable(options: Options, *given: Tensor) -> Tensors:
-    sizes, channels = level_sizes(options, given), given[0].shape[-1]
+    sizes, channels = level_sizes(sizes_of(given), options.levels), given[0].shape[-1]
     dtype = torch.promote_types(given[0].dtype, torch.float32)
     levels = [F.pad(level.to(dtype), (0, padded_channels(channels) - channels)) for level in given]
     while len(levels) < options.levels:

@@ -6,6 +6,7 @@ level; any other halving reads across squares, and is a stage of its own.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +15,23 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, blocks, kernel, power_of_two
+from rastergrad.ops.core.launch import Pointer, blocks, empty_if, kernel, power_of_two
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.tiles import lanes_for, load_rows, store_rows
 from rastergrad.ops.sampling import filters as filter_formulas
-from rastergrad.ops.sampling.pyramid import Options, level_offsets, level_sizes, padded_channels
+from rastergrad.ops.sampling.pyramid import (
+    Options,
+    Sizes,
+    level_offsets,
+    level_sizes,
+    padded_channels,
+    sizes_of,
+)
 
 filters = for_triton(filter_formulas)
 
-SIDE_BITS = tl.constexpr(6)
-SIDE = tl.constexpr(64)
+_SIDE_BITS, _SIDE = 6, 64
+SIDE_BITS, SIDE = tl.constexpr(_SIDE_BITS), tl.constexpr(_SIDE)
 
 
 class Stage(NamedTuple):
@@ -32,37 +40,40 @@ class Stage(NamedTuple):
     given: bool  # the finest level comes from the caller
 
 
-def _plan(sizes: Sequence[tuple[int, int]], given_count: int) -> list[Stage]:
-    stages = [Stage(level, 0, True) for level in range(given_count)]
-    sealed = False
-    for level in range(given_count - 1, len(sizes) - 1):
-        exact = all(side == 1 or side % 2 == 0 for side in sizes[level])
-        stage = stages[-1]
-        whole = max(sizes[stage.finest]) <= SIDE.value
-        if whole or (exact and not sealed and stage.halvings < SIDE_BITS.value):
-            stages[-1] = stage._replace(halvings=stage.halvings + 1)
-        else:
-            stages.append(Stage(level, 1, False))
-            sealed = not exact
-    return stages
+@lru_cache(maxsize=256)
+def _plan(given_sizes: Sizes, count: int) -> tuple[Sizes, list[int], list[Stage]]:
+    """Every level's size and first texel, and the stages."""
+    sizes = level_sizes(given_sizes, count)
+    finest, given, exact = len(given_sizes) - 1, True, True
+    stages = [Stage(level, 0, True) for level in range(finest)]
+    for level in range(finest, count - 1):
+        was_exact, exact = exact, all(side == 1 or side % 2 == 0 for side in sizes[level])
+        fits = was_exact and exact and level - finest < _SIDE_BITS
+        if not fits and max(sizes[finest]) > _SIDE:
+            stages.append(Stage(finest, level - finest, given))
+            finest, given = level, False
+    return sizes, level_offsets(sizes), [*stages, Stage(finest, count - 1 - finest, given)]
 
 
-def _layout(batch: int, size: tuple[int, int], channels: int) -> tuple[int, dict[str, Any]]:
+def _constants(channels: int, warps: int) -> dict[str, Any]:
     padded = padded_channels(channels)
-    block = max(min(512, 4096 // power_of_two(padded)), 1)
-    programs = batch * blocks(size[0], SIDE.value) * blocks(size[1], SIDE.value)
-    return programs, {"CHANNELS": channels, "PADDED": padded, "BLOCK": block, "num_warps": 8}
+    block = max(512 * warps // power_of_two(max(padded, 4)), 1)  # 16 values for each lane
+    return {"CHANNELS": channels, "PADDED": padded, "BLOCK": block, "num_warps": warps}
+
+
+def _squares(size: tuple[int, int]) -> int:
+    return blocks(size[0], _SIDE) * blocks(size[1], _SIDE)
 
 
 def forward(options: Options, *given: Tensor) -> Tensors:
-    sizes, (batch, _, _, channels) = level_sizes(options, given), given[0].shape
-    offsets = level_offsets(sizes)
-    texels = given[0].new_empty(batch, offsets[-1], padded_channels(channels), dtype=torch.float32)
+    sizes, offsets, stages = _plan(sizes_of(given), int(options.levels))
+    batch, _, _, channels = given[0].shape
+    constants = _constants(int(channels), warps=8)
+    texels = given[0].new_empty(batch, offsets[-1], constants["PADDED"], dtype=torch.float32)
     table = given[0].new_empty(len(sizes), 4, dtype=torch.int32)
-    for finest, halvings, is_given in _plan(sizes, len(given)):
-        programs, constants = _layout(batch, sizes[finest], channels)
+    for finest, halvings, is_given in stages:
         _build(
-            programs,
+            batch * _squares(sizes[finest]),
             *(texels, table, given[finest] if is_given else None),
             *(offsets[-1], finest, halvings, offsets[finest], *sizes[finest]),
             **constants,
@@ -77,28 +88,24 @@ def backward(
     kept: Sequence[Tensor],
     grads: Sequence[Tensor],
 ) -> Tensors:
-    sizes, (batch, _, _, channels) = level_sizes(options, given), given[0].shape
-    offsets, grad_texels = level_offsets(sizes), grads[0]
-    first_derived = offsets[len(given)]
+    sizes, offsets, stages = _plan(sizes_of(given), int(options.levels))
+    (batch, _, _, channels), grad_texels = given[0].shape, grads[0]
+    constants, first_derived = _constants(int(channels), warps=4), offsets[len(given)]
     # Each derived level's own gradient plus that of the levels above it.
-    totals = grad_texels.new_empty(batch, offsets[-1] - first_derived, grad_texels.shape[2])
-    results = [
-        t.new_empty(t.shape) if need else None for t, need in zip(given, needed, strict=True)
-    ]
-    for finest, halvings, _ in reversed(_plan(sizes, len(given))):
+    totals = grad_texels.new_empty(batch, offsets[-1] - first_derived, constants["PADDED"])
+    results = [empty_if(need, level) for need, level in zip(needed, given, strict=True)]
+    for finest, halvings, _ in reversed(stages):
         source = min(finest, len(given) - 1)
         last = len(sizes) - 1 if source == len(given) - 1 else source
         # A stage shares its coarsest level with the next, which has already summed it.
         coarsest = last if finest + halvings == last else finest + halvings - 1
-        if not needed[source] or coarsest < finest:
-            continue
-        programs, constants = _layout(batch, sizes[finest], channels)
-        _fold(
-            programs,
-            *(totals, results[source] if finest == source else None, grad_texels, kept[0]),
-            *(offsets[-1], first_derived, finest, coarsest, last),
-            **constants,
-        )
+        if needed[source] and coarsest >= finest:
+            _fold(
+                batch * _squares(sizes[finest]),
+                *(totals, results[source] if finest == source else None, grad_texels, kept[0]),
+                *(offsets[-1], first_derived, finest, coarsest, last),
+                **constants,
+            )
     return results
 
 
@@ -158,6 +165,62 @@ def _share(
 
 
 @triton.jit
+def _halves_exactly(fine: Level) -> tl.tensor:
+    return (fine.height | fine.width) % 2 == 0
+
+
+@triton.jit
+def _average_below(
+    texels: Pointer,
+    fine: Level,
+    coarse: Level,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    PADDED: tl.constexpr,
+) -> tl.tensor:
+    """Coarse texels, from the 2×2 fine ones that they cover, or 3×3 if a side is odd."""
+    mean = tl.zeros([row.shape[0], lanes_for(PADDED)], tl.float32)
+    corner = fine.first + 2 * row * fine.width + 2 * column
+    if _halves_exactly(fine):
+        for k in tl.static_range(4):
+            mean += 0.25 * load_rows(texels, corner + k // 2 * fine.width + k % 2, inside, PADDED)
+    else:
+        for i in range(3):
+            for j in tl.static_range(3):
+                share = _share(2 * row + i, row, fine.height, coarse.height)
+                share *= _share(2 * column + j, column, fine.width, coarse.width)
+                texel = corner + i * fine.width + j
+                mean += share[:, None] * load_rows(texels, texel, inside & (share > 0), PADDED)
+    return mean
+
+
+@triton.jit
+def _gather_above(
+    grads: Pointer,
+    fine: Level,
+    coarse: Level,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    PADDED: tl.constexpr,
+) -> tl.tensor:
+    """The transpose of `_average_below`, for fine texels."""
+    total = tl.zeros([row.shape[0], lanes_for(PADDED)], tl.float32)
+    parent = coarse.first + row // 2 * coarse.width + column // 2
+    if _halves_exactly(fine):
+        total = 0.25 * load_rows(grads, parent, inside, PADDED)
+    else:
+        for i in range(2):
+            for j in tl.static_range(2):
+                share = _share(row, row // 2 - i, fine.height, coarse.height)
+                share *= _share(column, column // 2 - j, fine.width, coarse.width)
+                texel = parent - i * coarse.width - j
+                total += share[:, None] * load_rows(grads, texel, inside & (share > 0), PADDED)
+    return total
+
+
+@triton.jit
 def _record(table: Pointer, index: tl.tensor, level: Level) -> None:
     if tl.program_id(0) == 0:
         field = tl.arange(0, 4)
@@ -200,14 +263,7 @@ def _build(
         _record(table, finest + halving, coarse)
         for start in range(0, _texel_count(square, coarse, SIDE_BITS - halving), BLOCK):
             row, column, inside = _texels(square, coarse, SIDE_BITS - halving, start, BLOCK)
-            mean = tl.zeros([BLOCK, lanes_for(PADDED)], tl.float32)
-            for i in tl.static_range(3):
-                for j in tl.static_range(3):
-                    share = _share(2 * row + i, row, fine.height, coarse.height)
-                    share *= _share(2 * column + j, column, fine.width, coarse.width)
-                    texel = fine.first + (2 * row + i) * fine.width + 2 * column + j
-                    values = load_rows(texels, base + texel, inside & (share > 0), PADDED)
-                    mean += share[:, None] * values
+            mean = _average_below(texels + base * PADDED, fine, coarse, row, column, inside, PADDED)
             texel = coarse.first + row * coarse.width + column
             store_rows(texels, base + texel, mean, inside, PADDED)
         fine = coarse
@@ -239,13 +295,9 @@ def _fold(
             row, column, inside = _texels(square, fine, side_bits, start, BLOCK)
             texel = row * fine.width + column
             total = load_rows(grad_texels, base + fine.first + texel, inside, PADDED)
-            for i in tl.static_range(2):
-                for j in tl.static_range(2):
-                    share = _share(row, row // 2 - i, fine.height, coarse.height)
-                    share *= _share(column, column // 2 - j, fine.width, coarse.width)
-                    above = coarse.first + (row // 2 - i) * coarse.width + column // 2 - j
-                    wanted = inside & (tl.where(index < last, share, 0.0) > 0)
-                    total += share[:, None] * load_rows(totals, totals_base + above, wanted, PADDED)
+            if index < last:
+                above = totals + totals_base * PADDED
+                total += _gather_above(above, fine, coarse, row, column, inside, PADDED)
             if fine.first >= first_derived:
                 store_rows(totals, totals_base + fine.first + texel, total, inside, PADDED)
             elif grad_source is not None:

@@ -1,8 +1,8 @@
 """Formulas that decide which pixel centres a triangle covers, and at what depth.
 
-Coverage is watertight because each corner is rounded once, for all its faces, and because the
-edge function of two corners changes sign exactly when they swap. Kernels keep that only without
-fused multiply-adds. Boxes and spans merely narrow the search, and err on the wide side.
+Each row is covered from where one edge crosses it to where another does. That is watertight,
+because a corner is rounded once for all its faces, and a crossing has the same bits from either end
+of its edge. Kernels keep that only without fused multiply-adds.
 """
 
 from typing import NamedTuple
@@ -15,10 +15,8 @@ from rastergrad.ops.core.xp import Bound
 INFINITY = float("inf")
 # A corner on the camera plane is moved off it by this share of its distance from the axis.
 NUDGE = 1e-9
-# Comparing with this instead of 0 turns > into >=.
-BELOW_ZERO = -1e-37
-# Past every image, and exact as an integer.
-FAR_OUTSIDE = 65536.0
+# The fill rule gives a centre on an edge to the face on its right. This much rounding is "on".
+ON_EDGE = 2.0**-13
 
 
 class Corner(NamedTuple):
@@ -28,40 +26,42 @@ class Corner(NamedTuple):
     w: Tensor
 
 
-class Triangle(NamedTuple):
-    """Projected corners, and what the test of each pixel needs from them."""
-
-    a: Corner
-    b: Corner
-    c: Corner
-    # What the edge function opposite each corner must exceed to count as positive.
-    threshold_a: Tensor
-    threshold_b: Tensor
-    threshold_c: Tensor
-    least_depth: Tensor
-    greatest_depth: Tensor
-
-
 class Box(NamedTuple):
-    """Inclusive pixel indices. It is empty if a last one is less than its first."""
+    """The pixels around a triangle, as ranges that leave out their ends."""
 
-    first_row: Tensor
-    last_row: Tensor
-    first_column: Tensor
-    last_column: Tensor
+    top: Tensor
+    bottom: Tensor
+    left: Tensor
+    right: Tensor
+
+
+class Edge(NamedTuple):
+    """A line through (x, y), followed from row `start` to row `end`, which may be infinite."""
+
+    x: Tensor
+    y: Tensor
+    slope: Tensor  # columns per row
+    start: Tensor
+    end: Tensor
 
 
 class Outline(NamedTuple):
-    """A triangle as a long edge from its top, and two short edges that meet in its middle."""
+    ab: Edge
+    bc: Edge
+    ca: Edge
+    open_side: Tensor  # ±infinity: where a row ends that only one edge crosses
 
-    top_x: Tensor
-    top_y: Tensor
-    middle_x: Tensor
-    middle_y: Tensor
-    long_slope: Tensor
-    upper_slope: Tensor
-    lower_slope: Tensor
-    margin: Tensor
+
+class DepthPlane(NamedTuple):
+    """z/w, which is linear on the screen, through the point (x, y, z)."""
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+    per_column: Tensor
+    per_row: Tensor
+    least: Tensor
+    greatest: Tensor
 
 
 def project(clip: Corner, height: int, width: int) -> Corner:
@@ -111,101 +111,101 @@ def _lower_limit(a: Tensor, b: Tensor, c: Tensor, a_w: Tensor, b_w: Tensor, c_w:
         xp.where(c_w > 0, INFINITY, c),
     )
     # An edge that crosses the camera plane runs off to infinity along the sum of its ends.
-    return xp.where(front + behind < 1, -INFINITY, front)
+    return xp.where((behind < INFINITY) & (front + behind < 1), -INFINITY, front)
 
 
-def _first_pixel(low: Tensor) -> Tensor:
-    return xp.to_int(xp.ceil(xp.clamp(low, 0.0, FAR_OUTSIDE)))
-
-
-def _last_pixel(high: Tensor, last: Bound) -> Tensor:
-    return xp.minimum(xp.to_int(xp.floor(xp.clamp(high, -1.0, FAR_OUTSIDE))), last)
+def _next_pixel(position: Tensor, count: int) -> Tensor:
+    """The first pixel whose centre is at `position` or past it, from 0 to `count`."""
+    return xp.to_int(xp.ceil(xp.clamp(position, 0.0, count * 1.0)))
 
 
 def bounding_box(a: Corner, b: Corner, c: Corner, height: int, width: int) -> Box:
+    # Crossings are rounded, so columns get a margin.
     return Box(
-        _first_pixel(_lower_limit(a.y, b.y, c.y, a.w, b.w, c.w)),
-        _last_pixel(-_lower_limit(-a.y, -b.y, -c.y, a.w, b.w, c.w), height - 1),
-        _first_pixel(_lower_limit(a.x, b.x, c.x, a.w, b.w, c.w)),
-        _last_pixel(-_lower_limit(-a.x, -b.x, -c.x, a.w, b.w, c.w), width - 1),
+        _next_pixel(_lower_limit(a.y, b.y, c.y, a.w, b.w, c.w), height),
+        _next_pixel(-_lower_limit(-a.y, -b.y, -c.y, a.w, b.w, c.w), height),
+        _next_pixel(_lower_limit(a.x, b.x, c.x, a.w, b.w, c.w) - 0.25, width),
+        _next_pixel(0.25 - _lower_limit(-a.x, -b.x, -c.x, a.w, b.w, c.w), width),
     )
 
 
 def box_area(box: Box) -> Tensor:
-    rows = xp.maximum(box.last_row - box.first_row + 1, 0)
-    return rows * xp.maximum(box.last_column - box.first_column + 1, 0)
+    return xp.maximum(box.bottom - box.top, 0) * xp.maximum(box.right - box.left, 0)
 
 
-def _by_height(p: Corner, q: Corner) -> tuple[Corner, Corner]:
-    swap = q.y < p.y
-    higher = Corner(xp.where(swap, q.x, p.x), xp.where(swap, q.y, p.y), p.z, p.w)
-    return higher, Corner(xp.where(swap, p.x, q.x), xp.where(swap, p.y, q.y), q.z, q.w)
-
-
-def _slope(upper: Corner, lower: Corner) -> Tensor:
-    return xp.where(lower.y > upper.y, (lower.x - upper.x) / (lower.y - upper.y), 0.0)
+def _edge(p: Corner, q: Corner) -> tuple[Edge, Tensor]:
+    """The edge from p to q, and if it runs off to infinity, the columns per row that it drifts."""
+    across, down = q.x * p.w - p.x * q.w, q.y * p.w - p.y * q.w
+    down = xp.where(down == 0, (p.w - q.w) * NUDGE, down)  # an endless edge must not be level
+    slope = across * xp.reciprocal(xp.where(down == 0, 1.0, down))
+    # An edge to a corner behind the camera runs off the screen; between two such there is none.
+    beyond = xp.where(down > 0, INFINITY, -INFINITY)
+    end = xp.where(q.w > 0, q.y, beyond)
+    start = xp.where(p.w > 0, p.y, xp.where(q.w > 0, -beyond, beyond))
+    # Measure from the end that is nearer the image, which rounds less.
+    from_p = xp.where(p.w == q.w, (p.y + q.y >= 0) == (p.y < q.y), p.w > 0)
+    x, y = xp.where(from_p, p.x, q.x), xp.where(from_p, p.y, q.y)
+    drift = xp.where(p.w == q.w, 0.0, xp.where(down > 0, slope, -slope) * p.w)
+    return Edge(x - ON_EDGE, y, slope, start, end), drift
 
 
 def outline(a: Corner, b: Corner, c: Corner) -> Outline:
-    top, middle = _by_height(a, b)
-    middle, bottom = _by_height(middle, c)
-    top, middle = _by_height(top, middle)
-    rounding = 1 / 256 + (xp.abs(a.x) + xp.abs(b.x) + xp.abs(c.x)) * 1e-6
-    # Corners behind the camera do not outline what is seen, so the span becomes the whole box.
-    margin = xp.where(in_front(a, b, c), rounding, INFINITY)
-    return Outline(
-        top.x,
-        top.y,
-        middle.x,
-        middle.y,
-        _slope(top, bottom),
-        _slope(top, middle),
-        _slope(middle, bottom),
-        margin,
+    ab, ab_drift = _edge(a, b)
+    bc, bc_drift = _edge(b, c)
+    ca, ca_drift = _edge(c, a)
+    return Outline(ab, bc, ca, xp.where(ab_drift + bc_drift + ca_drift > 0, INFINITY, -INFINITY))
+
+
+def _cross(edge: Edge, row: Tensor, descending: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
+    """Note where the edge crosses the row, if it does. A corner on the row counts as above it."""
+    column = edge.x + (row - edge.y) * edge.slope
+    starts_above, ends_above = edge.start <= row, edge.end <= row
+    return (
+        xp.where(starts_above & ~ends_above, column, descending),
+        xp.where(ends_above & ~starts_above, column, rising),
     )
 
 
-def row_span(edges: Outline, box: Box, row: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and last column of `row` that the triangle can cover."""
-    long = edges.top_x + (row - edges.top_y) * edges.long_slope
-    below = row - edges.middle_y
-    short = edges.middle_x + below * xp.where(below < 0, edges.upper_slope, edges.lower_slope)
-    first = xp.maximum(_first_pixel(xp.minimum(long, short) - edges.margin), box.first_column)
-    return first, _last_pixel(xp.maximum(long, short) + edges.margin, box.last_column)
+def row_span(edges: Outline, row: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The columns of `row` that are covered, as a range, and whether by the triangle's back."""
+    y = xp.to_float(row, edges.ab.y)
+    descending, rising = _cross(edges.ab, y, edges.open_side, edges.open_side)
+    descending, rising = _cross(edges.bc, y, descending, rising)
+    descending, rising = _cross(edges.ca, y, descending, rising)
+    left, right = xp.minimum(descending, rising), xp.maximum(descending, rising)
+    return _next_pixel(left, width), _next_pixel(right, width), descending > rising
 
 
-def _threshold(p: Corner, q: Corner) -> Tensor:
-    """The fill rule: a centre on an edge counts as lying a little right of it, or else below."""
-    rightwards, downwards = p.y * q.w - q.y * p.w, q.x * p.w - p.x * q.w
-    return xp.where(xp.where(rightwards == 0, downwards, rightwards) > 0, BELOW_ZERO, 0.0)
+def _choose(first: Tensor, p: Corner, q: Corner) -> Corner:
+    x, y = xp.where(first, p.x, q.x), xp.where(first, p.y, q.y)
+    return Corner(x, y, xp.where(first, p.z, q.z), xp.where(first, p.w, q.w))
 
 
-def set_up(a: Corner, b: Corner, c: Corner) -> Triangle:
+def depth_plane(a: Corner, b: Corner, c: Corner) -> DepthPlane:
+    # Measure from the corner whose depth has the most digits.
+    a_before_b = xp.abs(a.z) <= xp.abs(b.z)
+    origin, p = _choose(a_before_b, a, b), _choose(a_before_b, b, a)
+    c_after = xp.abs(origin.z) <= xp.abs(c.z)
+    origin, q = _choose(c_after, origin, c), _choose(c_after, c, origin)
+    x, y, z = origin.x * origin.w, origin.y * origin.w, origin.z * origin.w
+    p_x, p_y, p_z = p.x - p.w * x, p.y - p.w * y, p.z - p.w * z
+    q_x, q_y, q_z = q.x - q.w * x, q.y - q.w * y, q.z - q.w * z
+    area = p_x * q_y - p_y * q_x
+    inverse = 1 / xp.where(xp.abs(area) > 1e-30, area, 1.0)
     bounded = in_front(a, b, c)
-    return Triangle(
-        a,
-        b,
-        c,
-        _threshold(b, c),
-        _threshold(c, a),
-        _threshold(a, b),
-        xp.where(bounded, _least(a.z, b.z, c.z), -INFINITY),
-        xp.where(bounded, _greatest(a.z, b.z, c.z), INFINITY),
+    return DepthPlane(
+        x,
+        y,
+        z + 0.0,  # -0 would sort before +0
+        (p_z * q_y - q_z * p_y) * inverse,
+        (q_z * p_x - p_z * q_x) * inverse,
+        xp.where(bounded, _least(a.z, b.z, c.z) + 0.0, -INFINITY),
+        xp.where(bounded, _greatest(a.z, b.z, c.z) + 0.0, INFINITY),
     )
 
 
-def cover(triangle: Triangle, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether the pixel's centre is covered, whether by the triangle's back, and z/w there."""
-    a, b, c = triangle.a, triangle.b, triangle.c
-    x, y = xp.to_float(column, a.x), xp.to_float(row, a.x)
-    # Measured from the pixel, which keeps the products of a small triangle accurate.
-    a_x, b_x, c_x = a.x - x * a.w, b.x - x * b.w, c.x - x * c.w
-    a_y, b_y, c_y = a.y - y * a.w, b.y - y * b.w, c.y - y * c.w
-    edge_a, edge_b, edge_c = b_x * c_y - b_y * c_x, c_x * a_y - c_y * a_x, a_x * b_y - a_y * b_x
-    back = edge_a > triangle.threshold_a
-    inside = (back == (edge_b > triangle.threshold_b)) & (back == (edge_c > triangle.threshold_c))
-    w = edge_a * a.w + edge_b * b.w + edge_c * c.w
-    depth = (edge_a * a.z + edge_b * b.z + edge_c * c.z) / w
-    # The clamp makes a flat face exactly flat, and adding zero turns -0 into +0.
-    depth = xp.clamp(depth, triangle.least_depth, triangle.greatest_depth) + 0.0
-    return inside & (back == (w > 0)) & (w != 0), back, depth
+def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
+    x, y = xp.to_float(column, plane.x), xp.to_float(row, plane.y)
+    depth = plane.z + (y - plane.y) * plane.per_row + (x - plane.x) * plane.per_column
+    # A sliver's plane is steep, and rounding can put a pixel just outside it.
+    return xp.clamp(depth, plane.least, plane.greatest)

@@ -10,7 +10,15 @@ from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import launch_scatter
-from rastergrad.ops.core.tiles import any_lane, load_or, load_pair, pixel_tile, store_pair, tiling
+from rastergrad.ops.core.tiles import (
+    any_lane,
+    load_or,
+    load_pair,
+    pixel_tile,
+    store_pair,
+    store_rows,
+    tiling,
+)
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip, scatter_clip
 from rastergrad.ops.triangles.rasterization import Options
@@ -18,19 +26,19 @@ from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 
 barycentric = for_triton(barycentric_formulas)
+PER_LANE = 2
 
 
 def forward(options: Options, clip: Tensor, faces: Tensor, *bounds: Tensor | None) -> Tensors:
     seen = options.visibility
-    keys = find_visible(seen, Geometry(clip, faces, *bounds))
+    weights = find_visible(seen, Geometry(clip, faces, *bounds))  # keys, until they are resolved
     shape = clip.shape[0], seen.height, seen.width
     face, depth = clip.new_empty(shape, dtype=torch.int32), clip.new_empty(shape)
-    weights = clip.new_empty(*shape, 2)
     slopes = clip.new_empty(*shape, 2, 2) if options.derivatives else None
-    programs, tile = tiling(*shape)
+    programs, tile = tiling(*shape, per_lane=PER_LANE)
     _resolve(
         programs,
-        *(face, weights, depth, slopes, keys, clip, faces),
+        *(face, weights, depth, slopes, clip, faces),
         *(clip.shape[1], batch_stride(faces), seen.height, seen.width),
         TIE=seen.tie,
         **tile,
@@ -60,10 +68,9 @@ def backward(
 @kernel
 def _resolve(
     out_face: Pointer,
-    out_weights: Pointer,
+    keys_then_weights: Pointer,
     out_depth: Pointer,
     out_slopes: Pointer,
-    keys: Pointer,
     clip: Pointer,
     faces: Pointer,
     vertex_count: tl.int32,
@@ -74,7 +81,7 @@ def _resolve(
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    face, depth = read_visible(keys, tile, TIE)
+    face, depth = read_visible(keys_then_weights, tile, TIE)
     tl.store(out_face + tile.index, face, tile.inside)
     tl.store(out_depth + tile.index, depth, tile.inside)
     mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
@@ -82,7 +89,9 @@ def _resolve(
     a, b, c = load_clip(clip, corner_rows(mesh, tile.view, face, face >= 0))
     pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
     first, second = barycentric.barycentrics(a, b, c, pixel)
-    store_pair(out_weights, out_slopes, tile, first, second)
+    # The key of an empty pixel already reads as two zeros.
+    store_rows(keys_then_weights, tile.index, tl.join(first.value, second.value), face >= 0, 2)
+    store_pair(None, out_slopes, tile, first, second)
 
 
 @kernel

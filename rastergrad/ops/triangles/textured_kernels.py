@@ -24,8 +24,9 @@ from rastergrad.ops.core.tiles import (
     store_rows,
 )
 from rastergrad.ops.core.varying import Varying
-from rastergrad.ops.sampling.filter_kernels import Mipmaps, gather, make_query, query_vjp, scatter
+from rastergrad.ops.sampling.filter_kernels import Mipmaps, gather, make_query, query_vjp
 from rastergrad.ops.sampling.lookup_kernels import layout
+from rastergrad.ops.sampling.transpose_kernels import scatter
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
@@ -191,7 +192,7 @@ def _shade_backward(
         mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
         query = make_query(mipmaps, u, v, bias, covered, SAMPLER)
         if grad_texels is not None:
-            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED)
+            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
         if grad_uv is not None or grad_clip is not None:
             grad_u, grad_v, _ = query_vjp(texels, mipmaps, u, v, query, grad, SAMPLER, PADDED)
             grad_both = Varying(

@@ -118,14 +118,12 @@ def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor
         a, b, c = (take(corners, rows) for rows in corner_rows(faces, view, face, clip))
         box = coverage.bounding_box(a, b, c, height, width)
         shown = coverage.may_show(a, b, c, options.near, options.far) & (coverage.box_area(box) > 0)
-        triangles = coverage.set_up(a, b, c)
-        for owner, row, column in _candidates(coverage.outline(a, b, c), box, shown):
-            drawn, back, depth = coverage.cover(take(triangles, owner), row, column)
-            pixel, owner_face = (
-                (take(view, owner) * height + row) * width + column,
-                take(face, owner),
-            )
-            drawn &= (depth >= options.near) & (depth <= options.far)
+        planes = coverage.depth_plane(a, b, c)
+        for owner, row, column, back in _covered(coverage.outline(a, b, c), box, shown, width):
+            depth = coverage.depth_at(take(planes, owner), row, column)
+            pixel = (take(view, owner) * height + row) * width + column
+            owner_face = take(face, owner)
+            drawn = (depth >= options.near) & (depth <= options.far)
             if geometry.near is not None:
                 drawn &= depth >= geometry.near.take(pixel % geometry.near.numel())
             if geometry.far is not None:
@@ -139,17 +137,18 @@ def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor
             yield take(pixel, kept), take(owner_face, kept), take(depth, kept)
 
 
-def _candidates(
-    outlines: coverage.Outline, box: coverage.Box, shown: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Chunks of (triangle, row, column) that hold every pixel that the triangles cover."""
-    row_counts, budget = (box.last_row - box.first_row + 1) * shown, chunk_size(shown)
+def _covered(
+    outlines: coverage.Outline, box: coverage.Box, shown: Tensor, width: int
+) -> Iterator[tuple[Tensor, ...]]:
+    """Chunks of (triangle, row, column, whether it shows its back) for the covered pixels."""
+    row_counts, budget = (box.bottom - box.top) * shown, chunk_size(shown)
     for triangles in slices(row_counts, budget):
         owner, place = expand_runs(row_counts[triangles])
         owner += triangles.start
-        row = take(box.first_row, owner) + place
-        first, last = coverage.row_span(take(outlines, owner), take(box, owner), row)
-        lengths = (last - first + 1).clamp(min=0)
+        row = take(box.top, owner) + place
+        left, right, back = coverage.row_span(take(outlines, owner), row, width)
+        lengths = right - left
         for rows in slices(lengths, budget):
             span, place = expand_runs(lengths[rows])
-            yield take(owner[rows], span), take(row[rows], span), take(first[rows], span) + place
+            span += rows.start
+            yield take(owner, span), take(row, span), take(left, span) + place, take(back, span)

@@ -1,4 +1,4 @@
-"""Which face each pixel sees, on CUDA: one 64-bit atomic minimum of (depth, face) per fragment.
+"""Which face each pixel sees, on CUDA: one 64-bit atomic maximum of (nearness, face) per fragment.
 
 That needs no bins, cannot overflow, and gives the same result in any order. Triangles come in
 three sizes. A lane or a few walk a small one. The others go to a queue on the device, from which
@@ -22,10 +22,9 @@ from rastergrad.ops.triangles.visibility import Geometry, Visibility
 
 coverage = for_triton(coverage_formulas)
 
-EMPTY = tl.constexpr(2**63 - 1)
 WARP = tl.constexpr(32)
 # Sizes are areas of bounding boxes, in pixels.
-LARGE_AREA = 512
+LARGE_AREA = tl.constexpr(512)
 HUGE_AREA = tl.constexpr(1 << 15)
 LEAST_HUGE_SHARES = tl.constexpr(64)
 # A warp covers this patch of a queued triangle at a time.
@@ -41,16 +40,20 @@ class Walk(NamedTuple):
 
 
 def choose_walk(faces: int, pixels: int) -> Walk:
-    return Walk(1, 1, 2)
+    """Triangles of a few pixels get a lane each; with fewer of them they are likely larger."""
+    return Walk(1, 1, 4) if 5 * faces >= pixels else Walk(2, 2, 2)
 
 
 def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
-    """A key for each pixel of the flattened batch, for `read_visible`."""
+    """A 64-bit key for each pixel, for `read_visible`; 0 where empty.
+
+    The keys are typed as float32 [B, H, W, 2], so that barycentrics can take their place.
+    """
     clip, faces, near, far, one_sided = geometry
     (batch, vertex_count, _), face_count = clip.shape, faces.shape[1]
     pixels = options.height * options.width
     # The queue's two counters stand after the keys, so that one launch resets all.
-    keys = clip.new_full((batch * pixels + 2,), EMPTY.value, dtype=torch.int64)
+    keys = clip.new_zeros(batch * pixels * 2 + 4).resize_(batch, options.height, options.width, 2)
     if batch * face_count == 0:
         return keys
     queue = clip.new_empty(batch * face_count, dtype=torch.int32)
@@ -63,30 +66,35 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
     rules = {"CULL": options.cull, "TIE": options.tie, "num_warps": 1}
     walk = choose_walk(face_count, pixels)
     per_program = WARP.value // (walk.rows * walk.columns) * walk.rounds
-    _draw_small(batch * blocks(face_count, per_program), *arguments, LARGE_AREA, WALK=walk, **rules)
+    _draw_small(batch * blocks(face_count, per_program), *arguments, WALK=walk, **rules)
     _draw_queued(multiprocessors(clip.device) * (32 if clip.is_cuda else 2), *arguments, **rules)
     return keys
 
 
 @triton.jit
-def _order_bits(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer that sorts as the float does, either way."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+def _as_keys(pairs: Pointer) -> Pointer:
+    return pairs.to(tl.pointer_type(tl.uint64))
+
+
+@triton.jit
+def _nearness(bits: tl.tensor) -> tl.tensor:
+    """Between a depth's bits and those of an unsigned integer that falls as it grows, either way."""
+    return bits ^ (~(bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
 def _tie_rank(face: tl.tensor, TIE: tl.constexpr) -> tl.tensor:
     """Between a face and its rank at equal depth, either way."""
-    return face if TIE == "first" else 0x7FFFFFFF - face
+    return face if TIE == "last" else 0x7FFFFFFF - face
 
 
 @triton.jit
 def read_visible(keys: Pointer, tile: Tile, TIE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The tile's faces (-1 for none) and depths (infinity for none)."""
-    key = tl.load(keys + tile.index, tile.inside, other=EMPTY)
-    depth = _order_bits((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    key = tl.load(_as_keys(keys) + tile.index, tile.inside, other=0)
+    depth = _nearness((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
     face = _tie_rank(key.to(tl.int32), TIE)
-    return tl.where(key == EMPTY, -1, face), tl.where(key == EMPTY, float("inf"), depth)
+    return tl.where(key == 0, -1, face), tl.where(key == 0, float("inf"), depth)
 
 
 class Canvas(NamedTuple):
@@ -124,8 +132,7 @@ def _load_face(
     a = coverage.project(a, canvas.height, canvas.width)
     b = coverage.project(b, canvas.height, canvas.width)
     c = coverage.project(c, canvas.height, canvas.width)
-    shown = rows.valid & coverage.may_show(a, b, c, canvas.near, canvas.far)
-    return Face(view, face, a, b, c, shown)
+    return Face(view, face, a, b, c, rows.valid)
 
 
 @triton.jit
@@ -137,8 +144,11 @@ def _assume_in_front(face: Face, shown: tl.tensor) -> Face:
 
 
 @triton.jit
-def _box(canvas: Canvas, face: Face) -> Box:
-    return coverage.bounding_box(face.a, face.b, face.c, canvas.height, canvas.width)
+def _box(canvas: Canvas, face: Face) -> tuple[Box, tl.tensor]:
+    """The face's bounding box, and its area: 0 if nothing of the face can show."""
+    box = coverage.bounding_box(face.a, face.b, face.c, canvas.height, canvas.width)
+    shown = face.shown & coverage.may_show(face.a, face.b, face.c, canvas.near, canvas.far)
+    return box, tl.where(shown, coverage.box_area(box), 0)
 
 
 @triton.jit
@@ -154,41 +164,51 @@ def _draw(
     TIE: tl.constexpr,
 ) -> None:
     """Each lane draws every `row_step`th row of its box, and every `COLUMN_STEP`th pixel of those."""
-    triangle = coverage.set_up(face.a, face.b, face.c)
-    edges = coverage.outline(face.a, face.b, face.c)
-    rank = _tie_rank(face.index, TIE).to(tl.int64)
+    edges, plane = (
+        coverage.outline(face.a, face.b, face.c),
+        coverage.depth_plane(face.a, face.b, face.c),
+    )
+    rank = _tie_rank(face.index, TIE).to(tl.uint32).to(tl.uint64)
     cullable = face.shown
     if canvas.one_sided is not None:
         cullable = tl.load(canvas.one_sided + face.index, face.shown, other=0) != 0
-    keys = canvas.keys + face.view * canvas.height * canvas.width
-    rows_left = tl.where(face.shown, box.last_row - box.first_row + 1 - first_row, 0)
+    keys = _as_keys(canvas.keys) + face.view * canvas.height * canvas.width
+    rows_left = tl.where(face.shown, box.bottom - box.top - first_row, 0)
     for down in range(0, tl.max(rows_left), row_step):
-        row = box.first_row + first_row + down
-        left, right = coverage.row_span(edges, box, row)
-        columns_left = tl.where(down < rows_left, right - left + 1 - first_column, 0)
+        row = box.top + first_row + down
+        left, right, back = coverage.row_span(edges, row, canvas.width)
+        wanted = down < rows_left
+        if CULL != "none":
+            wanted &= ~(cullable & (back if CULL == "back" else ~back))
+        columns_left = tl.where(wanted, right - left - first_column, 0)
+        pixel = (row * canvas.width + left + first_column).to(tl.int64)
+        column = (left + first_column).to(tl.float32)
         for across in range(0, tl.max(columns_left), COLUMN_STEP):
-            column = left + first_column + across
-            drawn, back, depth = coverage.cover(triangle, row, column)
-            drawn &= (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
-            pixel = row * canvas.width + column
-            if CULL != "none":
-                drawn &= ~(cullable & (back if CULL == "back" else ~back))
+            depth = coverage.depth_at(plane, row, column)
+            drawn = (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
             if canvas.near_map is not None:
                 bounds = canvas.near_map + face.view * canvas.near_stride * canvas.width
                 drawn &= depth >= tl.load(bounds + pixel, drawn, other=0.0)
             if canvas.far_map is not None:
                 bounds = canvas.far_map + face.view * canvas.far_stride * canvas.width
                 drawn &= depth <= tl.load(bounds + pixel, drawn, other=0.0)
-            order = _order_bits(depth.to(tl.int32, bitcast=True)).to(tl.int64)
-            tl.atomic_min(keys + pixel, order << 32 | rank, drawn, sem="relaxed")
+            nearness = _nearness(depth.to(tl.int32, bitcast=True)).to(tl.uint32).to(tl.uint64)
+            tl.atomic_max(keys + pixel, nearness << 32 | rank, drawn, sem="relaxed")
+            pixel, column = pixel + COLUMN_STEP, column + COLUMN_STEP
+
+
+@triton.jit
+def _counters(canvas: Canvas, batch: tl.tensor) -> Pointer:
+    """The numbers of large and of huge triangles in the queue."""
+    pixels = batch.to(tl.int64) * canvas.height * canvas.width
+    return (canvas.keys + 2 * pixels).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
 def _claim_slots(counter: Pointer, wanted: tl.tensor) -> tl.tensor:
-    """Consecutive places in a queue for the lanes that want one. Counters run down from EMPTY."""
+    """Consecutive places in a queue for the lanes that want one."""
     ones = wanted.to(tl.int32)
-    taken = EMPTY - tl.atomic_add(counter, -tl.sum(ones).to(tl.int64), sem="relaxed")
-    return taken + tl.cumsum(ones, 0) - 1
+    return tl.atomic_add(counter, tl.sum(ones), sem="relaxed") + tl.cumsum(ones, 0) - 1
 
 
 @exact_kernel
@@ -210,7 +230,6 @@ def _draw_small(
     far: tl.float32,
     near_stride: tl.int32,
     far_stride: tl.int32,
-    large_area: tl.int32,
     WALK: tl.constexpr,
     CULL: tl.constexpr,
     TIE: tl.constexpr,
@@ -219,7 +238,7 @@ def _draw_small(
         keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
     )
     mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
-    counters = keys + batch.to(tl.int64) * height * width
+    counters = _counters(canvas, batch)
     team: tl.constexpr = WALK.rows * WALK.columns
     per_program: tl.constexpr = WARP // team * WALK.rounds
     programs_per_view = tl.cdiv(face_count, per_program)
@@ -229,19 +248,18 @@ def _draw_small(
         index = tl.program_id(0) % programs_per_view * per_program + first + lane // team
         face = _load_face(canvas, clip, mesh, view, index, index < face_count)
         front = coverage.in_front(face.a, face.b, face.c)
-        box = _box(canvas, _assume_in_front(face, front))
-        area = coverage.box_area(box)
-        small = front & (area <= large_area)
+        box, area = _box(canvas, _assume_in_front(face, face.shown))
+        small = front & (area <= LARGE_AREA)
         if any_lane(face.shown & ~small):
-            whole_area = coverage.box_area(_box(canvas, face))
-            queued = face.shown & ~small & (whole_area > 0) & (lane % team == 0)
+            _, whole_area = _box(canvas, face)
+            queued = ~small & (whole_area > 0) & (lane % team == 0)
             large, huge = queued & (whole_area <= HUGE_AREA), queued & (whole_area > HUGE_AREA)
             entry = view * face_count + index
             tl.store(queue + _claim_slots(counters, large), entry, large)
             if any_lane(huge):
                 last = queue + batch * face_count - 1
                 tl.store(last - _claim_slots(counters + 1, huge), entry, huge)
-        walked = _assume_in_front(face, face.shown & small & (area > 0))
+        walked = _assume_in_front(face, small & (area > 0))
         down, across = lane % team // WALK.columns, lane % WALK.columns
         _draw(canvas, walked, box, down, WALK.rows, across, WALK.columns, CULL, TIE)
 
@@ -272,21 +290,21 @@ def _draw_queued(
         keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
     )
     mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
-    counters = keys + batch.to(tl.int64) * height * width
-    large_count, huge_count = EMPTY - tl.load(counters), EMPTY - tl.load(counters + 1)
+    counters = _counters(canvas, batch)
+    large_count, huge_count = tl.load(counters).to(tl.int64), tl.load(counters + 1).to(tl.int64)
     shares = tl.maximum(tl.num_programs(0) // tl.maximum(huge_count, 1), LEAST_HUGE_SHARES)
     shares = tl.minimum(shares, tl.cdiv(height, PATCH_ROWS))
     lane = tl.arange(0, WARP)
     # The shares of huge triangles come first, as they take longest.
     huge_jobs = huge_count * shares
     for job in range(tl.program_id(0).to(tl.int64), huge_jobs + large_count, tl.num_programs(0)):
-        if job < huge_jobs:
-            slot, share, stride = batch * face_count - 1 - job // shares, job % shares, shares
-        else:
-            slot, share, stride = job - huge_jobs, job * 0, job * 0 + 1
+        huge = job < huge_jobs
+        slot = tl.where(huge, batch * face_count - 1 - job // shares, job - huge_jobs)
+        share, stride = tl.where(huge, job % shares, 0), tl.where(huge, shares, 1)
         entry = tl.load(queue + slot)
         index = tl.broadcast_to(entry % face_count, [WARP])
         face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index, lane >= 0)
         down = share.to(tl.int32) * PATCH_ROWS + lane // PATCH_COLUMNS
         row_step, across = stride.to(tl.int32) * PATCH_ROWS, lane % PATCH_COLUMNS
-        _draw(canvas, face, _box(canvas, face), down, row_step, across, PATCH_COLUMNS, CULL, TIE)
+        box, _ = _box(canvas, face)
+        _draw(canvas, face, box, down, row_step, across, PATCH_COLUMNS, CULL, TIE)

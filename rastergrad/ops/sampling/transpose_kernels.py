@@ -1,0 +1,118 @@
+"""The transpose of the sampler core's `gather`: Triton functions that scatter into a pyramid.
+
+Atomics bind this, so it makes few, and those in pairs. Texels are dealt to *slots* by their row and
+column modulo the filter's support. A texel thus has the same slot in every tap and pixel that reads
+it, and duplicates meet: a slot holds its weight back while taps stay on one texel, and neighbouring
+pixels merge theirs. Each pixel gets two lanes, one for the even columns and one for the odd, so
+that texels side by side go out in one request.
+"""
+
+import triton
+import triton.language as tl
+
+from rastergrad.ops.core.launch import Pointer
+from rastergrad.ops.core.scatter import merge_neighbours, scatter_add
+from rastergrad.ops.core.tiles import row_offsets
+from rastergrad.ops.sampling.filter_kernels import (
+    Mipmaps,
+    Query,
+    Tap,
+    blended_level,
+    filters,
+    most_taps,
+    place_tap,
+    support,
+    wrapped_texel,
+)
+from rastergrad.ops.sampling.filters import Position
+from rastergrad.ops.sampling.footprints import Footprint
+from rastergrad.ops.sampling.pyramid_kernels import Level
+
+
+@triton.jit
+def _twice(values: tl.tensor) -> tl.tensor:
+    return tl.interleave(values, values)
+
+
+@triton.jit
+def _by_residue(
+    position: Position, residue: tl.tensor, SAMPLER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Along one axis, the texel that a tap reads whose index has this residue, and its weight."""
+    k = (residue - position.first) & (support(SAMPLER.filter) - 1)
+    weight = filters.texel_weight(0, position.fraction, SAMPLER)
+    for other in tl.static_range(1, support(SAMPLER.filter)):
+        weight = tl.where(
+            k == other, filters.texel_weight(other, position.fraction, SAMPLER), weight
+        )
+    return position.first + k, weight
+
+
+@triton.jit
+def _slots(level: Level, tap: Tap, share: tl.tensor, SAMPLER: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """This lane's half of a tap's texels, and their weights."""
+    parity = tl.arange(0, share.shape[0]) % 2
+    tap_weight = tl.where(parity < support(SAMPLER.filter), share * tap.weight, 0.0)
+    texels, weights = (), ()
+    for i in tl.static_range(support(SAMPLER.filter)):
+        row, row_weight = _by_residue(tap.y, i, SAMPLER)
+        for j in tl.static_range(0, support(SAMPLER.filter), 2):
+            column, column_weight = _by_residue(tap.x, j + parity, SAMPLER)
+            weight = tap_weight * row_weight * column_weight
+            texel, weight = wrapped_texel(level, row, column, weight, SAMPLER)
+            texels += (texel,)
+            weights += (weight,)
+    return texels, weights
+
+
+@triton.jit
+def _add(
+    target: Pointer,
+    mipmaps: Mipmaps,
+    texel: tl.tensor,
+    weight: tl.tensor,
+    grad: tl.tensor,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    texel, terms = tl.where(weight != 0, texel, -1), weight[:, None] * grad
+    if PADDED <= 4:  # wider rows spread over the warp's lanes, so pixels are not neighbours
+        texel, terms = merge_neighbours(texel, terms, 2)
+        texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
+    offsets, mask = row_offsets(mipmaps.first_texel + texel, texel >= 0, PADDED)
+    scatter_add(target, offsets, terms, mask)
+
+
+@triton.jit
+def scatter(
+    target: Pointer,
+    mipmaps: Mipmaps,
+    query: Query,
+    grad: tl.tensor,  # [N, C]
+    SAMPLER: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Add `grad`, times each texel's weight, to the texels. Zero gradients make no atomics."""
+    active = query.active & (tl.max((grad != 0).to(tl.int32), 1) != 0)
+    level, taps, step_u, step_v = query.footprint
+    footprint = Footprint(_twice(level), _twice(taps), _twice(step_u), _twice(step_v))
+    query = Query(_twice(query.u), _twice(query.v), footprint, _twice(active))
+    pairs = tl.broadcast_to(grad[:, None, :], [TILE.pixels, 2, grad.shape[1]])
+    grad = tl.reshape(pairs, [2 * TILE.pixels, grad.shape[1]])
+    for coarser in range(2 if SAMPLER.blend_levels else 1):
+        mip, share = blended_level(mipmaps, query, coarser, SAMPLER)
+        count = most_taps(query, query.active & (share > 0), SAMPLER)
+        if count > 0:
+            texels, weights = _slots(mip, place_tap(query, mip, 0, SAMPLER), share, SAMPLER)
+            for index in range(1, count):
+                tap, held = place_tap(query, mip, index, SAMPLER), ()
+                next_texels, next_weights = _slots(mip, tap, share, SAMPLER)
+                for k in tl.static_range(len(texels)):
+                    stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)
+                    leaving = tl.where(stays, 0.0, weights[k])
+                    _add(target, mipmaps, texels[k], leaving, grad, PADDED, TILE)
+                    held += (next_weights[k] + tl.where(stays, weights[k], 0.0),)
+                texels, weights = next_texels, held
+            for k in tl.static_range(len(texels)):
+                _add(target, mipmaps, texels[k], weights[k], grad, PADDED, TILE)
