@@ -1,10 +1,17 @@
 """Point rasterization and the fused op, against brute force."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
-from harness import assert_schedules_agree, cloud, outputs_and_gradients, relative_error
+from harness import (
+    assert_schedules_agree,
+    cloud,
+    kernel_device,
+    outputs_and_gradients,
+    relative_error,
+)
 
 from rastergrad import ops
 from rastergrad.ops.core import chunks
@@ -100,6 +107,17 @@ def test_crowding(device, count, each):
     assert torch.equal(found.point[:, 64:80, 64:80].cpu().long(), patch.point)
     assert found.mask.sum() == patch.mask.sum()
     assert found.point[0, 71, 71, 0] == count - 1
+
+
+def test_a_cluster_at_the_centre_does_not_burden_the_whole_image():
+    device = kernel_device()
+    from rastergrad.ops.points import binning_kernels, coverage
+
+    clip, size = on_pixels(512 + torch.rand(9000, 2), torch.rand(9000), (1024, 1024)), (1024, 1024)
+    arguments = coverage.checked_arguments("", clip.to(device), 2.0, size, 1, None, -1, 1, False)
+    with mock.patch.object(binning_kernels, "_CHEAP_SORT", 0):
+        start, end = binning_kernels.bin_points(*arguments).spans.unbind(-1)
+    assert 0 < (end > start).float().mean() < 0.05
 
 
 def test_huge_points_among_small_ones(device):

@@ -89,3 +89,12 @@ def image_size(where: str, name: str, size: Sequence[int]) -> tuple[int, int]:
     if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
         raise ValueError(f"{where}: {name} must be from 1 to {MAX_SIDE}, got {height}×{width}")
     return height, width
+
+
+def device(where: str, name: torch.device | str) -> torch.device:
+    """The device, if tensors can be made on it."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"{where}: device {name} cannot be used: {cause}") from None

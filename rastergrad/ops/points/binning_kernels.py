@@ -81,18 +81,30 @@ def _in_cells(box: Box, SIDE: tl.constexpr) -> Box:
 
 
 @triton.jit
+def _bin_of(cell: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Along one axis. Each level is shifted by a third, so that levels share no edges."""
+    return (cell + (1 << level) // 3) >> level
+
+
+@triton.jit
+def _first_cell(bin: tl.tensor, level: tl.tensor) -> tl.tensor:
+    return tl.maximum((bin << level) - (1 << level) // 3, 0)
+
+
+@triton.jit
 def _bins_touched(cells: Box, shown: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """How many in all, and how many across."""
-    across = (cells.right >> level) - (cells.left >> level) + 1
-    down = (cells.bottom >> level) - (cells.top >> level) + 1
-    return tl.where(shown, down * across, 0), across
+    across = _bin_of(cells.right, level) - _bin_of(cells.left, level) + 1
+    down = _bin_of(cells.bottom, level) - _bin_of(cells.top, level) + 1
+    return tl.where(shown, down * across, 0), tl.maximum(across, 1)
 
 
 @triton.jit
 def _chosen_level(totals: Pointer, programs: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     """How often the cell must be doubled for all entries to fit."""
-    entries = tl.load(totals + tl.arange(0, LEVELS) * programs + programs - 1)
-    return tl.sum((entries > capacity).to(tl.int32))
+    level = tl.arange(0, LEVELS)
+    entries = tl.load(totals + level * programs + programs - 1)
+    return tl.min(tl.where(entries <= capacity, level, LEVELS))
 
 
 @exact_kernel
@@ -146,8 +158,8 @@ def _write_entries(
     touched, across = _bins_touched(cells, discs.has_pixels(box), level)
     start = tl.load(totals + level * programs + program) - tl.cumsum(touched, 0, reverse=True)
     for step in range(tl.max(touched)):
-        row = ((cells.top >> level) + step // tl.maximum(across, 1)) << level
-        column = ((cells.left >> level) + step % tl.maximum(across, 1)) << level
+        row = _first_cell(_bin_of(cells.top, level) + step // across, level)
+        column = _first_cell(_bin_of(cells.left, level) + step % across, level)
         cell = (view * tl.cdiv(height, SIDE) + row) * tl.cdiv(width, SIDE) + column
         tl.store(keys + start + step, (cell << 32) + depth_rank(disc.depth), step < touched)
         tl.store(owners + start + step, index, step < touched)
@@ -175,10 +187,10 @@ def _finish_bins(
     source = tl.load(order + item, item < capacity, other=0)
     tl.store(entries + item, tl.load(owners + source), item < capacity)
     if tl.program_id(0) * BLOCK < cell_count:
-        within_bin = (1 << _chosen_level(totals, programs, capacity)) - 1
-        first_cell = (
-            item - (item // across % down & within_bin) * across - (item % across & within_bin)
-        )
+        level = _chosen_level(totals, programs, capacity)
+        row, column = item // across % down, item % across
+        first_cell = item + (_first_cell(_bin_of(row, level), level) - row) * across
+        first_cell += _first_cell(_bin_of(column, level), level) - column
         # A binary search for the number of keys before this bin, and before the next.
         edge = tl.arange(0, 2)[None, :]
         bound = ((first_cell[:, None] + edge).to(tl.int64) << 32) - 2**31

@@ -1,0 +1,151 @@
+"""A picture or a turntable animation of a model file, framed automatically."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.render.camera import Camera
+from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
+from rastergrad.render.point_cloud import PointCloud
+from rastergrad.render.point_renderer import PointRenderer
+from rastergrad.render.texture_renderer import TextureRenderer
+from rastergrad.scenes.files import ply
+from rastergrad.scenes.files.atomic import check_writable, write_files
+from rastergrad.scenes.files.errors import FileError, PathLike, blaming
+from rastergrad.scenes.files.images import encode_image, to_bytes
+from rastergrad.scenes.files.meshes import load_mesh_and_sources
+from rastergrad.scenes.files.points import load_points
+from rastergrad.scenes.files.srgb import linear_to_srgb
+from rastergrad.scenes.fitting.streaming import Progress
+
+MAX_SIZE = 8192
+MAX_PIXELS = 1 << 28  # in all frames
+TURN_MILLISECONDS = 3600
+_SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".gif"
+# Pictures up to this size are drawn twice as large and averaged down.
+_SUPERSAMPLED = 1024
+_FILL = 0.92
+# This share of a cloud, at each end of each axis, may be left out of the frame as stray.
+_STRAY = 0.002
+_LOW_COLOR, _HIGH_COLOR = (0.02, 0.06, 0.35), (0.9, 0.5, 0.05)
+
+
+@torch.no_grad()
+def render_file(
+    model: PathLike,
+    output: PathLike,
+    *,
+    size: int = 512,
+    frames: int = 1,
+    azimuth: float = 30.0,
+    elevation: float = 20.0,
+    up: Sequence[float] = (0.0, 1.0, 0.0),
+    device: torch.device | str = "cpu",
+    progress: Progress | None = None,
+) -> None:
+    """Draw a mesh or a point cloud on white. Several `frames` make one turn around `up`, as a GIF.
+
+    Angles are in degrees. A cloud without colours is coloured by height.
+    """
+    model, output = Path(model), Path(output)
+    _check_request(output, size, frames, azimuth, elevation)
+    device = checks.device("render_file", device)
+    drawn, sources = _load(model)
+    check_writable([output], [model, *sources])
+    outline = _outline(drawn)
+    if not len(outline):
+        raise FileError(model, "holds nothing to draw")
+    if isinstance(drawn, PointCloud) and (drawn.features == DEFAULT_GREY).all():
+        _color_by_height(drawn, outline, outline.new_tensor(up))
+
+    factor = 2 if size <= _SUPERSAMPLED else 1
+    bounds, canvas = bounding_box(outline), (factor * size, factor * size)
+    cameras = Camera.orbit(bounds, frames, size=canvas, elevation=elevation, azimuth=azimuth, up=up)
+    cameras = _zoomed_to(cameras, outline)
+    renderer = PointRenderer() if isinstance(drawn, PointCloud) else TextureRenderer()
+    drawn.to(device)
+
+    def draw(frame: int) -> Tensor:  # [size, size, 3]
+        image = renderer(drawn, cameras[frame]).over(1.0)[0]
+        if progress is not None:
+            progress("Rendering", frame + 1, frames)
+        return F.avg_pool2d(image.movedim(2, 0), factor).movedim(0, 2).cpu()
+
+    if output.suffix.lower() == ".gif":
+        encoded = _encode_gif([to_bytes(linear_to_srgb(draw(frame))) for frame in range(frames)])
+    else:
+        encoded = encode_image(draw(0), output.suffix)
+    write_files({output: encoded})
+
+
+def _check_request(output: Path, size: int, frames: int, *angles: float) -> None:
+    if output.suffix.lower() not in _SUFFIXES:
+        raise FileError(output, f"pictures are written as {', '.join(_SUFFIXES)} files")
+    if frames > 1 and output.suffix.lower() != ".gif":
+        raise FileError(output, "a turntable is written as a .gif file")
+    if not 1 <= size <= MAX_SIZE:
+        raise ValueError(f"render_file: size must be from 1 to {MAX_SIZE}, got {size}")
+    most = min(MAX_PIXELS // size**2, TURN_MILLISECONDS // 10)
+    if not 1 <= frames <= most:
+        raise ValueError(f"render_file: frames must be from 1 to {most} at this size, got {frames}")
+    if not all(map(math.isfinite, angles)):
+        raise ValueError(f"render_file: azimuth and elevation must be finite, got {angles}")
+
+
+def _load(path: Path) -> tuple[Mesh | PointCloud, list[Path]]:
+    """The model, and the files that it refers to."""
+    if path.suffix.lower() == ".ply":
+        with blaming(path):
+            face = ply.read_ply(path)[0].get("face")
+        if face is None or not any(len(lists.sizes) for lists in face.lists.values()):
+            return load_points(path), []
+    mesh, sources = load_mesh_and_sources(path)
+    return mesh if len(mesh.faces) else load_points(path), sources
+
+
+def _outline(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
+    """The points that must be in the frame."""
+    points = model.vertices[model.faces.unique()] if isinstance(model, Mesh) else model.positions
+    points = points[points.isfinite().all(1)]
+    if isinstance(model, Mesh) or not len(points):
+        return points
+    stray = int(_STRAY * len(points))
+    low, high = (points.kthvalue(rank, 0).values for rank in (1 + stray, len(points) - stray))
+    points = points[((points >= low) & (points <= high)).all(1)]
+    # In a small cloud the discs reach well beyond their centres.
+    reach = model.radii.nan_to_num(posinf=0.0).median()
+    return points if stray else torch.cat([points - reach, points + reach])
+
+
+def _zoomed_to(cameras: Camera, points: Tensor) -> Camera:
+    """Cameras that fill their frame with `points`. All zoom alike, so that a turn looks steady."""
+    boxes = []
+    for view in range(len(cameras)):
+        clip = cameras[view].project(points)[0]
+        boxes.append(torch.stack((clip[:, :2] / clip[:, 3:]).aminmax(dim=0)))
+    low, high = torch.cat(boxes).aminmax(dim=0)
+    zoom = 2 * _FILL / (float((high - low).max()) or 1.0)
+    center = cameras.center * (1 - zoom * (low + high) / 2)
+    return replace(cameras, focal=cameras.focal * zoom, center=center)
+
+
+def _color_by_height(cloud: PointCloud, outline: Tensor, up: Tensor) -> None:
+    low, high = (outline @ up).aminmax()
+    height = ((cloud.positions @ up - low) / (high - low)).nan_to_num(0.5).clamp(0, 1).float()
+    ends = torch.tensor([_LOW_COLOR, _HIGH_COLOR])
+    cloud.features.copy_(ends[0].lerp(ends[1], height[:, None]))
+
+
+def _encode_gif(frames: list[Tensor]) -> bytes:
+    import imageio.v3 as imageio
+
+    pixels, duration = torch.stack(frames).numpy(), TURN_MILLISECONDS // len(frames)
+    return imageio.imwrite(
+        "<bytes>", pixels, plugin="pillow", extension=".gif", duration=duration, loop=0
+    )
