@@ -21,7 +21,7 @@ from rastergrad.ops.core.tiles import (
 )
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
-from rastergrad.ops.points.disc_kernels import discs, feature_stride, padded_channels
+from rastergrad.ops.points.disc_kernels import discs, feature_stride, padded_like, unpadded
 
 LEAST_TOTAL = tl.constexpr(compositing.LEAST_TOTAL)
 # Slots that are scanned, or cleared, at a time.
@@ -43,23 +43,18 @@ def backward(
     grads: Tensors,
 ) -> Tensors:
     features, point, alphas = inputs
-    channels, grad_alphas = features.shape[-1], empty_if(needed[2], alphas)
-    padded = padded_channels(channels)
+    padded, grad_alphas = padded_like(features), empty_if(needed[2], alphas)
     programs, sizes, constants = _layout(options, features, point)
     lights = empty_if(options.mode == "alpha", alphas)
     (grad_features,) = launch_scatter(
         _composite_backward,
         programs,
-        [features.new_empty(*features.shape[:-1], padded) if needed[0] else None],
+        [padded if needed[0] else None],
         *(grad_alphas, lights, grads[0], *inputs, *sizes),
-        PADDED=padded,
+        PADDED=padded.shape[-1],
         **constants,
     )
-    return (
-        grad_features if grad_features is None else grad_features[..., :channels],
-        None,
-        grad_alphas,
-    )
+    return unpadded(grad_features, features), None, grad_alphas
 
 
 def _layout(

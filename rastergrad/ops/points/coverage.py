@@ -94,7 +94,8 @@ def flat_values(values: Tensor | None, default: float, clip: Tensor) -> Tensor: 
 def project_shown(options: Coverage, geometry: Geometry) -> tuple[Point, Disc, Box]:
     """All points of all views [B·P]. Those not shown have empty boxes and harmless values."""
     clip, frame = geometry.clip, options.frame
-    point = Point(*clip.flatten(0, 1).T, flat_values(geometry.radii, options.radius, clip))
+    x, y, z, w = clip.flatten(0, 1).unbind(1)
+    point = Point(x, y, z, w, flat_values(geometry.radii, options.radius, clip))
     with torch.no_grad():
         disc = discs.project(point, frame)
         shown = discs.may_show(point, disc, options.near, options.far)

@@ -50,7 +50,7 @@ def _curve_codes(points: Tensor, shift: float) -> Tensor:  # [P] int64
     cells = (unit * 2**_BITS).clamp(0, 2**_BITS - 1).long()
     for step, mask in _SPREAD_MASKS.items():
         cells = (cells | cells << step) & mask
-    return cells[:, 0] | cells[:, 1] << 1 | cells[:, 2] << 2
+    return (cells << torch.arange(3, device=cells.device)).sum(1)
 
 
 def _spacing_along(points: Tensor) -> Tensor:  # [P]

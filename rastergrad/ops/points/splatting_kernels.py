@@ -42,9 +42,10 @@ from rastergrad.ops.points.disc_kernels import (
     discs,
     feature_stride,
     load_point,
-    padded_channels,
+    padded_like,
     scatter_clip,
     scatter_rows,
+    unpadded,
 )
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.splatting import Options
@@ -73,8 +74,7 @@ def backward(
     grads: Tensors,
 ) -> Tensors:
     clip, radii, _, _, features, opacities = inputs
-    channels = features.shape[-1]
-    padded = features.new_empty(*features.shape[:-1], padded_channels(channels))
+    padded = padded_like(features)
     targets = zip((clip, radii, padded, opacities), (*needed[:2], *needed[4:]), strict=True)
     programs, arguments, constants = _layout(options, *inputs)
     grad_clip, grad_radii, grad_features, grad_opacities = launch_scatter(
@@ -85,8 +85,7 @@ def backward(
         PADDED=padded.shape[-1],
         **constants,
     )
-    grad_features = grad_features if grad_features is None else grad_features[..., :channels]
-    return grad_clip, grad_radii, None, None, grad_features, grad_opacities
+    return grad_clip, grad_radii, None, None, unpadded(grad_features, features), grad_opacities
 
 
 def _layout(options: Options, *inputs: Any) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
