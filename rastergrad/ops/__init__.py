@@ -5,31 +5,45 @@ from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
 from rastergrad.ops.points.splatting import PointImage, splat_points
+from rastergrad.ops.sampling.cube import CubeMap, cube_map, sample_cube
 from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
+from rastergrad.ops.sampling.texture_array import TextureArray, texture_array
 from rastergrad.ops.transforms.transform import transform_points
+from rastergrad.ops.triangles.antialiasing import antialias
+from rastergrad.ops.triangles.fragments import Fragments
 from rastergrad.ops.triangles.interpolation import interpolate, interpolate_with_derivatives
-from rastergrad.ops.triangles.rasterization import Fragments, rasterize
+from rastergrad.ops.triangles.rasterization import rasterize
+from rastergrad.ops.triangles.silhouettes import with_silhouette_gradients
 from rastergrad.ops.triangles.textured import TexturedImage, rasterize_textured
+from rastergrad.ops.triangles.topology import opposite_vertices
 
 __all__ = [
+    "CubeMap",
     "Fragments",
     "PointFragments",
     "PointImage",
     "Pyramid",
     "Sampler",
+    "TextureArray",
     "TexturedImage",
+    "antialias",
     "composite",
+    "cube_map",
     "interpolate",
     "interpolate_with_derivatives",
     "mip_pyramid",
+    "opposite_vertices",
     "point_spacing",
     "rasterize",
     "rasterize_points",
     "rasterize_textured",
+    "sample_cube",
     "sample_texture",
     "splat_points",
+    "texture_array",
     "transform_points",
     "use_schedule",
+    "with_silhouette_gradients",
 ]

@@ -135,7 +135,7 @@ def test_a_bad_index_trips_an_assertion_on_the_device(cuda):
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
-    assert "a face's index is out of range" in result.stdout + result.stderr
+    assert "one of its indices, is out of range" in result.stdout + result.stderr
 
 
 def test_a_missing_compiler_gets_one_clear_error(cuda, tmp_path):

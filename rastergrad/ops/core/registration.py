@@ -28,13 +28,13 @@ def register(op: "Op[Any]", options_type: type) -> Any:
         return _unflatten(options_type, iter(values))
 
     def forward(inputs: list[Tensor], *values: Any) -> list[Tensor]:
-        return _fill(op.kernels.forward(options_from(values), *_thin(inputs)))
+        return _unshared(_fill(op.kernels.forward(options_from(values), *_thin(inputs))), inputs)
 
     def backward(
         inputs: list[Tensor], kept: list[Tensor], grads: list[Tensor], needed: Any, *values: Any
     ) -> list[Tensor]:
         tensors = map(_thin, (inputs, kept, grads))
-        return _fill(op.run_backward(options_from(values), needed, *tensors))
+        return _unshared(_fill(op.run_backward(options_from(values), needed, *tensors)), grads)
 
     fields = ", ".join(_schema_fields(options_type))
     forward_operator = _define(op.name, f"Tensor[] inputs, {fields}", forward)
@@ -82,6 +82,12 @@ def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -
 def _fill(tensors: "Tensors") -> list[Tensor]:
     """An operator's lists cannot hold None, so an empty int16 tensor stands for it."""
     return [torch.empty(0, dtype=torch.int16) if t is None else t for t in tensors]
+
+
+def _unshared(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
+    """An operator may not pass an argument through, as kernels that only add a gradient do."""
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return [r.clone() if any(shares(r, a) for a in arguments) else r for r in results]
 
 
 def _thin(tensors: Sequence[Tensor]) -> "Tensors":

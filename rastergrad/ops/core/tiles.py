@@ -116,22 +116,38 @@ def unstack4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 @triton.jit
 def load_pair(
-    values: Pointer, slopes: Pointer, tile: Tile, mask: tl.tensor
+    values: Pointer, slopes: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr
 ) -> tuple[Varying, Varying]:
-    """Two quantities from [B, H, W, 2] and [B, H, W, 2, 2]. A missing array reads as zeros."""
+    """Two quantities from [B, H, W, CHANNELS] and [B, H, W, 2, 2]. A missing array reads as zeros."""
     zero = tl.zeros(mask.shape, tl.float32)
     a, b, a_dx, a_dy, b_dx, b_dy = zero, zero, zero, zero, zero, zero
     if values is not None:
-        a, b = tl.split(load_rows(values, tile.index, mask, 2))
+        a, b = tl.split(load_rows(values, tile.index * (CHANNELS // 2), mask, 2))
     if slopes is not None:
         a_dx, a_dy, b_dx, b_dy = unstack4(load_rows(slopes, tile.index, mask, 4))
     return Varying(a, a_dx, a_dy), Varying(b, b_dx, b_dy)
 
 
 @triton.jit
-def store_pair(values: Pointer, slopes: Pointer, tile: Tile, a: Varying, b: Varying) -> None:
-    """The reverse of `load_pair`."""
+def store_pair(
+    values: Pointer, slopes: Pointer, tile: Tile, a: Varying, b: Varying, CHANNELS: tl.constexpr
+) -> None:
+    """The reverse of `load_pair`. With four channels, the last two get zeros."""
     if values is not None:
-        store_rows(values, tile.index, tl.join(a.value, b.value), tile.inside, 2)
+        zero = tl.zeros_like(a.value)
+        rows = tl.join(a.value, b.value) if CHANNELS == 2 else stack4(a.value, b.value, zero, zero)
+        store_rows(values, tile.index, rows, tile.inside, CHANNELS)
     if slopes is not None:
         store_rows(slopes, tile.index, stack4(a.dx, a.dy, b.dx, b.dy), tile.inside, 4)
+
+
+@triton.jit
+def neighbours(
+    tile: Tile, side: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tuple[Tile, tl.tensor, tl.tensor]:
+    """The tile one pixel right, left, down or up for `side` 0 to 3, and that step's x and y."""
+    sign = 1 - 2 * (side % 2)
+    right, down = tl.where(side < 2, sign, 0), tl.where(side < 2, 0, sign)
+    row, column = tile.row + down, tile.column + right
+    inside = tile.inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    return Tile(tile.view, row, column, tile.index + (down * width + right), inside), right, down

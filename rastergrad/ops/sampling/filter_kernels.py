@@ -39,14 +39,14 @@ class Query(NamedTuple):
     v: tl.tensor
     footprint: Footprint
     active: tl.tensor
+    first_row: tl.tensor  # of its texture in the table
 
 
 @triton.jit
-def _extent(mipmaps: Mipmaps) -> Extent:
-    finest = load_level(mipmaps.table, 0)
-    return Extent(
-        finest.height.to(tl.float32), finest.width.to(tl.float32), mipmaps.last_level.to(tl.float32)
-    )
+def _extent(mipmaps: Mipmaps, first_row: tl.tensor, SAMPLER: tl.constexpr) -> Extent:
+    finest = load_level(mipmaps.table, first_row)
+    height, width = finest.height.to(tl.float32), finest.width.to(tl.float32)
+    return footprints.extent_of(height, width, mipmaps.last_level.to(tl.float32), SAMPLER)
 
 
 @triton.jit
@@ -55,11 +55,24 @@ def make_query(
     u: Varying,
     v: Varying,
     bias: tl.tensor,
-    active: tl.tensor,
+    layer: tl.tensor,  # -1 in lanes that look nothing up
     SAMPLER: tl.constexpr,
 ) -> Query:
-    footprint = footprints.footprint(u, v, bias, _extent(mipmaps), SAMPLER)
-    return Query(footprints.finite(u.value), footprints.finite(v.value), footprint, active)
+    first_row = tl.maximum(layer, 0) * (mipmaps.last_level + 1)
+    footprint = footprints.footprint(u, v, bias, _extent(mipmaps, first_row, SAMPLER), SAMPLER)
+    u, v = footprints.finite(u.value), footprints.finite(v.value)
+    return Query(u, v, footprint, layer >= 0, first_row)
+
+
+@triton.jit
+def narrowed(query: Query, keep: tl.tensor) -> Query:
+    return Query(query.u, query.v, query.footprint, query.active & keep, query.first_row)
+
+
+@triton.jit
+def where_needed(query: Query, grad: tl.tensor) -> Query:
+    """The query without the lanes whose gradient [N, C] is zero, as a mask makes many."""
+    return narrowed(query, tl.max((grad != 0).to(tl.int32), 1) != 0)
 
 
 @triton.jit
@@ -69,7 +82,7 @@ def blended_level(
     """One of the two levels that a lookup blends, and its share."""
     last = mipmaps.last_level
     finer, share = footprints.blend_levels(query.footprint.level, last.to(tl.float32), SAMPLER)
-    level = load_level(mipmaps.table, tl.minimum(finer + coarser, last))
+    level = load_level(mipmaps.table, query.first_row + tl.minimum(finer + coarser, last))
     return level, tl.where(coarser == 1, share, 1 - share)
 
 
@@ -174,7 +187,11 @@ def query_vjp(
     PADDED: tl.constexpr,
 ) -> tuple[Varying, Varying, tl.tensor]:
     """The gradients of u, v and the bias, through `make_query` and `gather`."""
-    footprint, extent, zero = query.footprint, _extent(mipmaps), tl.zeros_like(query.u)
+    footprint, extent, zero = (
+        query.footprint,
+        _extent(mipmaps, query.first_row, SAMPLER),
+        tl.zeros_like(query.u),
+    )
     grad_u, grad_v, grad_level, grad_taps, grad_step_u, grad_step_v = (
         zero,
         zero,

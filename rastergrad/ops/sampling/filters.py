@@ -21,12 +21,16 @@ def locate(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> Po
     """Find a finite UV coordinate among `size` texels. `first` lies within 4 texels of them."""
     texels = xp.to_float(size, coordinate)
     rate = texels - 1 if sampler.align_corners else texels
+    if sampler.apron:
+        rate = texels - 2
     if wrap == "repeat" and not sampler.align_corners:
         coordinate = coordinate - xp.floor(coordinate)
     elif wrap == "reflection":
         coordinate = coordinate - 2 * xp.floor(coordinate * 0.5 + 0.5)
         rate = xp.where(coordinate < 0, -rate, rate)
     at = coordinate * rate if sampler.align_corners else coordinate * rate - 0.5
+    if sampler.apron:
+        at = at + 1
 
     if wrap == "repeat":
         if sampler.align_corners:

@@ -39,6 +39,12 @@ class Ellipse(NamedTuple):
     shear: Tensor  # spread × the sine of that
 
 
+def extent_of(height: Tensor, width: Tensor, last_level: Tensor, sampler: Sampler) -> Extent:
+    if sampler.apron:
+        height, width = height - 2, width - 2
+    return Extent(height, width, last_level)
+
+
 def finite(value: Tensor) -> Tensor:
     """NaN becomes 0, and huge values stop at a limit."""
     return xp.where(value == value, xp.clamp(value, -LIMIT, LIMIT), 0.0)

@@ -10,9 +10,10 @@ from rastergrad.ops.core.chunks import chunk_size, expand_runs, map_chunks, slic
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.sampling import filters, footprints
-from rastergrad.ops.sampling.footprints import Extent, Footprint
+from rastergrad.ops.sampling.footprints import Footprint
 from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, SUPPORT, Sampler, Wrap
+from rastergrad.ops.sampling.texture_array import TextureArray
 
 
 class Options(NamedTuple):
@@ -22,13 +23,14 @@ class Options(NamedTuple):
 
 
 def sample_texture(
-    texture: Tensor | Pyramid,  # [Ht, Wt, C] or [B, Ht, Wt, C]
+    texture: Tensor | Pyramid | TextureArray,  # [Ht, Wt, C] or [B, Ht, Wt, C]
     uv: Tensor,  # [B, H, W, 2]; (0, 0) is the top left corner
     uv_derivatives: Tensor | None = None,  # [B, H, W, 2, 2]: u and v, per column and per row
     *,
     sampler: Sampler = DEFAULT_SAMPLER,
     bias: float | Tensor = 0.0,  # or [B, H, W]
     mask: Tensor | None = None,  # [B, H, W] bool
+    layer: Tensor | None = None,  # [B, H, W] each pixel's texture in an array; -1 for none
 ) -> Tensor:  # [B, H, W, C], float32 at least; 0 outside `mask`
     """Average the texture over each pixel's footprint.
 
@@ -46,6 +48,12 @@ def sample_texture(
     if mask is not None:
         checks.shape(where, "mask", mask, pixels)
         mask = mask.bool()
+    if isinstance(texture, TextureArray) != (layer is not None):
+        raise ValueError(f"{where}: layer goes with a TextureArray, got only one of them")
+    if isinstance(texture, TextureArray) and layer is not None:
+        checks.integer(where, "layer", layer, pixels)
+        checks.index_range_on_cpu(where, "layer", layer, texture.table.shape[0], lowest=-1)
+        mask = layer if mask is None else layer.where(mask, -1)
     bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
     options, pyramid = checked_arguments(where, texture, pixels[0], sampler, bias)
     (color,) = _lookup(options, pyramid.texels, pyramid.table, uv, uv_derivatives, bias_map, mask)
@@ -53,12 +61,16 @@ def sample_texture(
 
 
 def checked_arguments(
-    where: str, texture: Tensor | Pyramid, batch: int, sampler: Sampler, bias: float | Tensor
-) -> tuple[Options, Pyramid]:
+    where: str,
+    texture: Tensor | Pyramid | TextureArray,
+    batch: int,
+    sampler: Sampler,
+    bias: float | Tensor,
+) -> tuple[Options, Pyramid | TextureArray]:
     sampler = sampler.checked(where)
     if sampler.footprint == "point":
         sampler = sampler._replace(anisotropy=1)
-    if not isinstance(texture, Pyramid):
+    if not isinstance(texture, Pyramid | TextureArray):
         finest_only = sampler.footprint == "point" and not isinstance(bias, Tensor) and bias <= 0
         texture = mip_pyramid(texture, 1 if finest_only else None)
     if texture.texels.shape[0] not in (1, batch):
@@ -75,7 +87,8 @@ class _Query(NamedTuple):
     u: Tensor
     v: Tensor
     footprint: Footprint
-    first_texel: Tensor  # of the view's texture
+    first_texel: Tensor  # of the view's textures
+    first_row: Tensor  # of the pixel's texture in the table
 
 
 def portable(
@@ -85,13 +98,16 @@ def portable(
     uv: Tensor,
     derivatives: Tensor | None,
     bias: Tensor | None,
-    mask: Tensor | None,
+    layer: Tensor | None,  # or a mask
 ) -> tuple[Tensor]:
     dtype = torch.promote_types(texels.dtype, uv.dtype)
     image = uv[..., 0]
     index = torch.arange(image.numel(), device=uv.device)
-    if mask is not None:
-        index = index[mask.flatten()]
+    if layer is not None:
+        layer = layer.flatten().long() - (layer.dtype == torch.bool) * 1
+        index = index[layer >= 0]
+    level_count, table = table.shape[-2], table.reshape(-1, 4)
+    first_row = torch.zeros_like(index) if layer is None else take(layer, index) * level_count
 
     def planes(tensor: Tensor, count: int) -> Tensor:  # [count, N]
         return take(tensor.reshape(image.numel(), count), index).to(dtype).T.contiguous()
@@ -100,7 +116,8 @@ def portable(
     slopes = u.new_zeros(4, len(u)) if derivatives is None else planes(derivatives, 4)
     if options.sampler.footprint != "ellipse":
         slopes = slopes.detach()
-    extent = Extent(*table[0, 1:3].to(dtype), u.new_tensor(len(table) - 1))  # type: ignore[call-arg]
+    height, width = (take(side.to(dtype), first_row) for side in table.T[1:3])
+    extent = footprints.extent_of(height, width, u.new_tensor(level_count - 1), options.sampler)
     footprint = footprints.footprint(
         Varying(u, *slopes[:2]),
         Varying(v, *slopes[2:]),
@@ -109,11 +126,13 @@ def portable(
         options.sampler,
     )
     view = index // max(image.shape[1:].numel(), 1) % len(texels)
-    queries = _Query(footprints.finite(u), footprints.finite(v), footprint, view * texels.shape[1])
+    queries = _Query(
+        footprints.finite(u), footprints.finite(v), footprint, view * texels.shape[1], first_row
+    )
     rows = texels.flatten(0, 1).to(dtype)
 
     def filtered(part: slice) -> Tensor:
-        return _filter(rows, table, take(queries, part), extent, options.sampler)
+        return _filter(rows, table, take(queries, part), extent.last_level, options.sampler)
 
     # Each chunk's backward fills a whole pyramid with zeros, so a large one needs large chunks.
     budget = max(chunk_size(uv), len(rows) // 2) * 4 // SUPPORT[options.sampler.filter] ** 2
@@ -122,11 +141,11 @@ def portable(
 
 
 def _filter(
-    rows: Tensor, table: Tensor, queries: _Query, extent: Extent, sampler: Sampler
+    rows: Tensor, table: Tensor, queries: _Query, last_level: Tensor, sampler: Sampler
 ) -> Tensor:  # [N, C']
     footprint = queries.footprint
-    finer, coarser_share = footprints.blend_levels(footprint.level, extent.last_level, sampler)
-    blended = footprints.between_levels(footprint.level, extent.last_level) & sampler.blend_levels
+    finer, coarser_share = footprints.blend_levels(footprint.level, last_level, sampler)
+    blended = footprints.between_levels(footprint.level, last_level) & sampler.blend_levels
 
     # One probe for each tap on each of the two levels.
     tap_counts = footprint.taps.detach().ceil().long()
@@ -138,7 +157,7 @@ def _filter(
     )
     share = take(coarser_share, owner)
     weight = weight * share.where(coarser, 1 - share)
-    level = take(finer, owner) + coarser
+    level = probes.first_row + take(finer, owner) + coarser
     first_texel, height, width = (take(column, level) for column in table.T[:3].contiguous())
 
     u = probes.u + distance * probes.footprint.step_u

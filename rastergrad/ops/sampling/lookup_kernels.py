@@ -21,12 +21,14 @@ from rastergrad.ops.core.tiles import (
     store_rows,
     tiling,
 )
+from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
-    Query,
     gather,
     make_query,
+    narrowed,
     query_vjp,
+    where_needed,
 )
 from rastergrad.ops.sampling.lookup import Options
 from rastergrad.ops.sampling.transpose_kernels import scatter
@@ -35,7 +37,7 @@ from rastergrad.ops.sampling.transpose_kernels import scatter
 def forward(options: Options, texels: Tensor, table: Tensor, uv: Tensor, *maps: Tensor) -> Tensors:
     color = uv.new_empty(*uv.shape[:3], options.channels)
     programs, scalars, constants = layout(options, texels, table, uv.shape[:3])
-    _lookup(programs, color, texels, table, uv, *maps, *scalars, **constants)
+    _lookup(programs, color, texels, table, uv, *maps, table.shape[0], *scalars, **constants)
     return (color,)
 
 
@@ -53,7 +55,7 @@ def backward(
         _lookup_backward,
         programs,
         [texels if needed[0] else None],
-        *(*grad_maps, grads[0], *inputs, *scalars),
+        *(*grad_maps, grads[0], *inputs, table.shape[0], *scalars),
         **constants,
     )
     return grad_texels, None, *grad_maps
@@ -65,14 +67,22 @@ def layout(
     """The programs, scalars and constants of a kernel that looks up [B, H, W] pixels."""
     batch, height, width = pixels
     programs, tile = tiling(batch, height, width, options.channels)
-    scalars = batch_stride(texels), table.shape[0] - 1, options.bias, height, width
+    scalars = batch_stride(texels), table.shape[-2] - 1, options.bias, height, width
     channels = {"CHANNELS": options.channels, "PADDED": texels.shape[2]}
     return programs, scalars, {"SAMPLER": options.sampler, **channels, **tile}
 
 
 @triton.jit
-def _active(mask: Pointer, tile: Tile) -> tl.tensor:
-    return tile.inside & (load_or(mask, tile.index, tile.inside, 1) != 0)
+def _layer(layers: Pointer, layer_count: tl.tensor, tile: Tile) -> tl.tensor:
+    """Each lane's texture, from an image of those or from a mask; -1 for none."""
+    if layers is None:
+        return tl.where(tile.inside, 0, -1)
+    elif layers.dtype.element_ty.primitive_bitwidth <= 8:
+        return tl.where(tl.load(layers + tile.index, tile.inside, other=0) != 0, 0, -1)
+    else:
+        layer = tl.load(layers + tile.index, tile.inside, other=-1)
+        tl.device_assert(layer < layer_count, "a layer is out of range")
+        return tl.where((layer >= 0) & (layer < layer_count), layer, -1).to(tl.int32)
 
 
 @kernel
@@ -83,7 +93,8 @@ def _lookup(
     uv: Pointer,
     derivatives: Pointer,
     bias_map: Pointer,
-    mask: Pointer,
+    layers: Pointer,
+    layer_count: tl.int32,
     texel_stride: tl.int32,
     last_level: tl.int32,
     bias: tl.float32,
@@ -95,9 +106,11 @@ def _lookup(
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    mipmaps, active = Mipmaps(table, tile.view * texel_stride, last_level), _active(mask, tile)
-    u, v = load_pair(uv, derivatives, tile, active)
-    query = make_query(mipmaps, u, v, load_or(bias_map, tile.index, active, bias), active, SAMPLER)
+    mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
+    layer = _layer(layers, layer_count, tile)
+    active = layer >= 0
+    u, v = load_pair(uv, derivatives, tile, active, 2)
+    query = make_query(mipmaps, u, v, load_or(bias_map, tile.index, active, bias), layer, SAMPLER)
     color = gather(texels, mipmaps, query, SAMPLER, PADDED)
     store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
 
@@ -114,7 +127,8 @@ def _lookup_backward(
     uv: Pointer,
     derivatives: Pointer,
     bias_map: Pointer,
-    mask: Pointer,
+    layers: Pointer,
+    layer_count: tl.int32,
     texel_stride: tl.int32,
     last_level: tl.int32,
     bias: tl.float32,
@@ -126,22 +140,29 @@ def _lookup_backward(
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    mipmaps, active = Mipmaps(table, tile.view * texel_stride, last_level), _active(mask, tile)
+    mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
+    layer = _layer(layers, layer_count, tile)
+    active = layer >= 0
     grad = load_rows(grad_color, tile.index, active, CHANNELS)
-    u, v = load_pair(uv, derivatives, tile, active)
+    u, v = load_pair(uv, derivatives, tile, active, 2)
     lane_bias = load_or(bias_map, tile.index, active, bias)
-    query = make_query(mipmaps, u, v, lane_bias, active, SAMPLER)
-    if grad_uv is not None or grad_derivatives is not None or grad_bias is not None:
-        grad_u, grad_v, grad_level = query_vjp(texels, mipmaps, u, v, query, grad, SAMPLER, PADDED)
-        store_pair(grad_uv, grad_derivatives, tile, grad_u, grad_v)
-        if grad_bias is not None:
-            tl.store(grad_bias + tile.index, grad_level, tile.inside)
-    if grad_texels is not None:
-        # Interpolation leaves zeros on the background, so all of it reads the same texels.
-        slopes = tl.abs(u.dx) + tl.abs(u.dy) + tl.abs(v.dx) + tl.abs(v.dy)
-        blank = active & (tl.abs(u.value) + tl.abs(v.value) + slopes == 0) & (lane_bias == bias)
-        if any_lane(blank):
-            crowd = elect(blank)
-            grad, active = pool(grad, crowd), active & ~crowd.relieved
-        query = Query(query.u, query.v, query.footprint, active)
-        scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+    query = where_needed(make_query(mipmaps, u, v, lane_bias, layer, SAMPLER), grad)
+    zero = tl.zeros_like(u.value)
+    grad_u, grad_v, grad_level = Varying(zero, zero, zero), Varying(zero, zero, zero), zero
+    if any_lane(query.active):
+        if grad_uv is not None or grad_derivatives is not None or grad_bias is not None:
+            grad_u, grad_v, grad_level = query_vjp(
+                texels, mipmaps, u, v, query, grad, SAMPLER, PADDED
+            )
+        if grad_texels is not None:
+            # Interpolation leaves zeros on the background, so all of it reads the same texels.
+            slopes = tl.abs(u.dx) + tl.abs(u.dy) + tl.abs(v.dx) + tl.abs(v.dy)
+            blank = (tl.abs(u.value) + tl.abs(v.value) + slopes == 0) & (lane_bias == bias)
+            blank &= query.active & (layer == 0)
+            if any_lane(blank):
+                crowd = elect(blank)
+                grad, query = pool(grad, crowd), narrowed(query, ~crowd.relieved)
+            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+    store_pair(grad_uv, grad_derivatives, tile, grad_u, grad_v, 2)
+    if grad_bias is not None:
+        tl.store(grad_bias + tile.index, grad_level, tile.inside)

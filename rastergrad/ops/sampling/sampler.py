@@ -31,6 +31,7 @@ class Sampler(NamedTuple):
     align_corners: bool = False  # UV 0 and 1 are the outer texels' centres, not their edges
     all_taps: bool = False  # "screen" only: always take `anisotropy` taps
     shorten_taps: bool = False  # "screen" only: draw taps in where the pyramid ends too soon
+    apron: bool = False  # each level has a ring of texels outside UV 0 to 1, as cube faces do
 
     def checked(self, where: str) -> "Sampler":
         checks.choice(where, "filter", self.filter, Filter)

@@ -49,7 +49,9 @@ def _by_residue(
 
 
 @triton.jit
-def _slots(level: Level, tap: Tap, share: tl.tensor, SAMPLER: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+def _slots(
+    level: Level, tap: Tap, share: tl.tensor, SAMPLER: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
     """This lane's half of a tap's texels, and their weights."""
     parity = tl.arange(0, share.shape[0]) % 2
     tap_weight = tl.where(parity < support(SAMPLER.filter), share * tap.weight, 0.0)
@@ -93,11 +95,12 @@ def scatter(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Add `grad`, times each texel's weight, to the texels. Zero gradients make no atomics."""
-    active = query.active & (tl.max((grad != 0).to(tl.int32), 1) != 0)
+    """Add `grad`, times each texel's weight, to the texels."""
     level, taps, step_u, step_v = query.footprint
     footprint = Footprint(_twice(level), _twice(taps), _twice(step_u), _twice(step_v))
-    query = Query(_twice(query.u), _twice(query.v), footprint, _twice(active))
+    query = Query(
+        _twice(query.u), _twice(query.v), footprint, _twice(query.active), _twice(query.first_row)
+    )
     pairs = tl.broadcast_to(grad[:, None, :], [TILE.pixels, 2, grad.shape[1]])
     grad = tl.reshape(pairs, [2 * TILE.pixels, grad.shape[1]])
     for coarser in range(2 if SAMPLER.blend_levels else 1):

@@ -8,7 +8,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rastergrad.ops.core import xp
-from rastergrad.ops.core.varying import Varying, add, dot, scale
+from rastergrad.ops.core.varying import (
+    Varying,
+    add,
+    dot,
+    quotient,
+    quotient_vjp,
+    safe_inverse,
+    scale,
+)
 from rastergrad.ops.triangles.coverage import Corner
 
 
@@ -54,35 +62,27 @@ def _corner_vjp(p: Offset, q: Offset, grad_p: Varying, grad_q: Varying, pixel: P
     return Corner(x * pixel.half_width, y * pixel.half_height, xp.zeros_like(w), w)
 
 
-def _inverse(value: Tensor) -> Tensor:
-    """1 / value, or 0 where a face with no area, or no face, makes that meaningless."""
-    usable = xp.abs(value) > 1e-30
-    return xp.where(usable, 1 / xp.where(usable, value, 1.0), 0.0)
+def edges(a: Corner, b: Corner, c: Corner, pixel: Pixel) -> tuple[Varying, Varying, Varying]:
+    """The edge functions opposite a, b and c. Inside the triangle they share a sign."""
+    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
+    return _edge(q, r), _edge(r, p), _edge(p, q)
 
 
-def _quotient(part: Varying, total: Varying) -> Varying:
-    inverse = _inverse(total.value)
-    value = part.value * inverse
-    return Varying(
-        value, (part.dx - value * total.dx) * inverse, (part.dy - value * total.dy) * inverse
+def edges_vjp(
+    a: Corner, b: Corner, c: Corner, pixel: Pixel, grad_a: Varying, grad_b: Varying, grad_c: Varying
+) -> tuple[Corner, Corner, Corner]:
+    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
+    return (
+        _corner_vjp(q, r, grad_b, grad_c, pixel),
+        _corner_vjp(r, p, grad_c, grad_a, pixel),
+        _corner_vjp(p, q, grad_a, grad_b, pixel),
     )
-
-
-def _quotient_vjp(part: Varying, total: Varying, grad: Varying) -> tuple[Varying, Varying]:
-    inverse, result = _inverse(total.value), _quotient(part, total)
-    grad_value = grad.value - (grad.dx * total.dx + grad.dy * total.dy) * inverse
-    grad_part = scale(Varying(grad_value, grad.dx, grad.dy), inverse)
-    grad_total = Varying(
-        -dot(result, grad_part), -result.value * grad_part.dx, -result.value * grad_part.dy
-    )
-    return grad_part, grad_total
 
 
 def barycentrics(a: Corner, b: Corner, c: Corner, pixel: Pixel) -> tuple[Varying, Varying]:
-    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
-    edge_a, edge_b = _edge(q, r), _edge(r, p)
-    total = add(add(edge_a, edge_b), _edge(p, q))
-    first, second = _quotient(edge_a, total), _quotient(edge_b, total)
+    edge_a, edge_b, edge_c = edges(a, b, c, pixel)
+    total = add(add(edge_a, edge_b), edge_c)
+    first, second = quotient(edge_a, total), quotient(edge_b, total)
     # Rounding can put a covered pixel just outside a sliver.
     first_inside = xp.clamp(first.value, 0.0, 1.0)
     second_inside = xp.clamp(second.value, 0.0, 1 - first_inside)
@@ -95,18 +95,12 @@ def barycentrics(a: Corner, b: Corner, c: Corner, pixel: Pixel) -> tuple[Varying
 def barycentrics_vjp(
     a: Corner, b: Corner, c: Corner, pixel: Pixel, grad_first: Varying, grad_second: Varying
 ) -> tuple[Corner, Corner, Corner]:
-    p, q, r = _offset(a, pixel), _offset(b, pixel), _offset(c, pixel)
-    edge_a, edge_b = _edge(q, r), _edge(r, p)
-    total = add(add(edge_a, edge_b), _edge(p, q))
-    grad_a, through_first = _quotient_vjp(edge_a, total, grad_first)
-    grad_b, through_second = _quotient_vjp(edge_b, total, grad_second)
-    grad_c = add(through_first, through_second)
-    grad_a, grad_b = add(grad_a, grad_c), add(grad_b, grad_c)
-    return (
-        _corner_vjp(q, r, grad_b, grad_c, pixel),
-        _corner_vjp(r, p, grad_c, grad_a, pixel),
-        _corner_vjp(p, q, grad_a, grad_b, pixel),
-    )
+    edge_a, edge_b, edge_c = edges(a, b, c, pixel)
+    total = add(add(edge_a, edge_b), edge_c)
+    grad_a, through_first = quotient_vjp(edge_a, total, grad_first)
+    grad_b, through_second = quotient_vjp(edge_b, total, grad_second)
+    grad_total = add(through_first, through_second)
+    return edges_vjp(a, b, c, pixel, add(grad_a, grad_total), add(grad_b, grad_total), grad_total)
 
 
 def interpolate(a: Tensor, b: Tensor, c: Tensor, first: Varying, second: Varying) -> Varying:
@@ -131,7 +125,7 @@ def interpolate_weights_vjp(
 def depth(a: Corner, b: Corner, c: Corner, first: Varying, second: Varying) -> Tensor:
     """Clip z/w."""
     z = interpolate(a.z, b.z, c.z, first, second)
-    return z.value * _inverse(interpolate(a.w, b.w, c.w, first, second).value)
+    return z.value * safe_inverse(interpolate(a.w, b.w, c.w, first, second).value)
 
 
 def _with_depth_vjp(grad: Corner, weight: Tensor, grad_z: Tensor, grad_w: Tensor) -> Corner:
@@ -149,7 +143,7 @@ def surface_vjp(
 ) -> tuple[Corner, Corner, Corner]:
     """The vjp of `barycentrics` and `depth` together."""
     first, second = barycentrics(a, b, c, pixel)
-    grad_z = grad_depth * _inverse(interpolate(a.w, b.w, c.w, first, second).value)
+    grad_z = grad_depth * safe_inverse(interpolate(a.w, b.w, c.w, first, second).value)
     grad_w = -grad_z * depth(a, b, c, first, second)
     through_first = (a.z - c.z) * grad_z + (a.w - c.w) * grad_w
     through_second = (b.z - c.z) * grad_z + (b.w - c.w) * grad_w

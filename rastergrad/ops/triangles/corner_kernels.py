@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer
+from rastergrad.ops.core.launch import Pointer, batch_stride
 from rastergrad.ops.core.scatter import elect, pool, scatter_add
 from rastergrad.ops.core.tiles import load_rows, row_offsets, stack4, unstack4
 from rastergrad.ops.triangles.coverage import Corner
@@ -15,9 +16,10 @@ class Indexed(NamedTuple):
     """An index buffer [1 or B, F, 3] into values [1 or B, V, C]. Strides are 0 where shared."""
 
     faces: Pointer
+    face_count: tl.tensor
     face_stride: tl.tensor
-    value_stride: tl.tensor
     value_count: tl.tensor
+    value_stride: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -30,8 +32,15 @@ class Rows(NamedTuple):
     valid: tl.tensor
 
 
+def indexed_sizes(values: Tensor, faces: Tensor) -> tuple[int, int, int, int]:
+    """The scalars of `Indexed`, for a kernel's arguments."""
+    return faces.shape[1], batch_stride(faces), values.shape[1], batch_stride(values)
+
+
 @triton.jit
-def corner_rows(indexed: Indexed, view: tl.tensor, face: tl.tensor, mask: tl.tensor) -> Rows:
+def corner_rows(indexed: Indexed, view: tl.tensor, face: tl.tensor) -> Rows:
+    """The rows for each lane's `face`, which is negative where there is none."""
+    mask = (face >= 0) & (face < indexed.face_count)
     at = indexed.faces + (view * indexed.face_stride + face) * 3
     a, b, c = (
         tl.load(at, mask, other=0),
@@ -39,9 +48,19 @@ def corner_rows(indexed: Indexed, view: tl.tensor, face: tl.tensor, mask: tl.ten
         tl.load(at + 2, mask, other=0),
     )
     in_range = ((a | b | c) >= 0) & (tl.maximum(tl.maximum(a, b), c) < indexed.value_count)
-    tl.device_assert(in_range | ~mask, "a face's index is out of range")
+    valid = mask & in_range
+    tl.device_assert(valid | (face < 0), "a face, or one of its indices, is out of range")
     first = view * indexed.value_stride
-    return Rows(face, first + a, first + b, first + c, mask & in_range)
+    return Rows(face, first + a, first + b, first + c, valid)
+
+
+@triton.jit
+def load_face(image: Pointer, pixel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Faces from an integer image, or from packed fragments; -1 where masked."""
+    if image.dtype.element_ty.is_floating():
+        return tl.load(image + 4 * pixel + 3, mask, other=0.0).to(tl.int32) - 1
+    else:
+        return tl.load(image + pixel, mask, other=-1).to(tl.int32)
 
 
 @triton.jit
@@ -85,3 +104,8 @@ def _scatter_rows(
 ) -> None:
     offsets, mask = row_offsets(index, mask, CHANNELS)
     scatter_add(target, offsets, values, mask)
+
+
+@triton.jit
+def only_where(rows: Rows, mask: tl.tensor) -> Rows:
+    return Rows(rows.face, rows.a, rows.b, rows.c, rows.valid & mask)

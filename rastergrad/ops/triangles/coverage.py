@@ -10,13 +10,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rastergrad.ops.core import xp
-from rastergrad.ops.core.xp import Bound
 
 INFINITY = float("inf")
 # A corner on the camera plane is moved off it by this share of its distance from the axis.
 NUDGE = 1e-9
 # The fill rule gives a centre on an edge to the face on its right. This much rounding is "on".
 ON_EDGE = 2.0**-13
+# Adding this rounds a float32 to multiples of `ON_EDGE`, so a corner meant for a row lands on it.
+SNAP = 1024.0
 
 
 class Corner(NamedTuple):
@@ -73,7 +74,7 @@ def project(clip: Corner, height: int, width: int) -> Corner:
     w = xp.where(finite, xp.where(clip.w > 0, one, -one), 0.0)
     return Corner(
         x * (width * 0.5) + w * ((width - 1) * 0.5),
-        y * (height * 0.5) + w * ((height - 1) * 0.5),
+        y * (height * 0.5) + (w * ((height - 1) * 0.5) + SNAP) - SNAP,
         z,
         w,
     )

@@ -10,7 +10,8 @@ from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spre
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.triangles import barycentric
-from rastergrad.ops.triangles.rasterization import Fragments, gather_corners
+from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
+from rastergrad.ops.triangles.rasterization import gather_corners
 from rastergrad.ops.triangles.visibility import corner_rows
 
 
@@ -21,14 +22,14 @@ class Options(NamedTuple):
 def interpolate(
     values: Tensor,  # [V, C] or [B, V, C]
     faces: Tensor,  # [F, 3] or [B, F, 3] into `values`; the rasterized faces, in the same order
-    fragments: Fragments,
+    fragments: Fragments | PackedFragments,
 ) -> Tensor:  # [B, H, W, C], 0 where empty
     """Blend `values` over each pixel's face. Differentiable in them and in the barycentrics."""
     return _checked_call("interpolate", values, faces, fragments, None)[0]
 
 
 def interpolate_with_derivatives(
-    values: Tensor, faces: Tensor, fragments: Fragments
+    values: Tensor, faces: Tensor, fragments: Fragments | PackedFragments
 ) -> tuple[Tensor, Tensor]:  # [B, H, W, C], [B, H, W, C, 2]
     """`interpolate`, and each channel's change per column and per row, which texture lookups take.
 
@@ -37,9 +38,7 @@ def interpolate_with_derivatives(
     where = "interpolate_with_derivatives"
     if fragments.derivatives is None:
         raise ValueError(f"{where}: fragments must come from rasterize(..., derivatives=True)")
-    shape = *fragments.face.shape, 2, 2
-    slopes = checks.geometry(where, "fragments.derivatives", fragments.derivatives, shape)
-    return _checked_call(where, values, faces, fragments, slopes)
+    return _checked_call(where, values, faces, fragments, fragments.derivatives)
 
 
 def checked_attribute(
@@ -53,15 +52,21 @@ def checked_attribute(
 
 
 def _checked_call(
-    where: str, values: Tensor, faces: Tensor, fragments: Fragments, slopes: Tensor | None
+    where: str,
+    values: Tensor,
+    faces: Tensor,
+    fragments: Fragments | PackedFragments,
+    slopes: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    face = fragments.face
-    checks.integer(where, "fragments.face", face, ("B", "H", "W"))
-    weights = checks.geometry(
-        where, "fragments.barycentrics", fragments.barycentrics, (*face.shape, 2)
-    )
-    values, faces = checked_attribute(where, ("values", "faces"), values, faces, len(face))
-    checks.index_range_on_cpu(where, "fragments.face", face, faces.shape[1], lowest=-1)
+    checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
+    face = checked_faces(where, fragments, faces.shape[-2])
+    pixels, weights = face.shape[:3], None
+    if isinstance(fragments, Fragments):
+        name = "fragments.barycentrics"
+        weights = checks.geometry(where, name, fragments.barycentrics, (*pixels, 2))
+    if slopes is not None:
+        slopes = checks.geometry(where, "fragments.derivatives", slopes, (*pixels, 2, 2))
+    values, faces = checked_attribute(where, ("values", "faces"), values, faces, pixels[0])
     image, derivatives = _interpolate(Options(), values, faces, face, weights, slopes)
     return image, derivatives
 
@@ -71,9 +76,11 @@ def portable(
     values: Tensor,
     faces: Tensor,
     face: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,  # None if they are packed in `face`
     slopes: Tensor | None,
 ) -> Tensors:
+    if weights is None:
+        face, weights, _ = unpack(face)
     values = values.to(torch.promote_types(values.dtype, weights.dtype))
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, empty_if, kernel
+from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import (
-    Tile,
     any_lane,
     lanes_for,
     load_pair,
@@ -28,7 +28,9 @@ from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     Rows,
     corner_rows,
+    indexed_sizes,
     load_corners,
+    load_face,
     scatter_corners,
 )
 from rastergrad.ops.triangles.interpolation import Options
@@ -41,15 +43,13 @@ def forward(
     values: Tensor,
     faces: Tensor,
     face: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     slopes: Tensor | None,
 ) -> Tensors:
-    image = weights.new_empty(*face.shape, values.shape[2])
-    derivatives = None if slopes is None else weights.new_empty(*image.shape, 2)
-    programs, sizes, constants = _layout(values, faces, face)
-    _interpolate(
-        programs, image, derivatives, values, faces, face, weights, slopes, *sizes, **constants
-    )
+    image = values.new_empty(*face.shape[:3], values.shape[2], dtype=torch.float32)
+    derivatives = None if slopes is None else image.new_empty(*image.shape, 2)
+    programs, arguments, constants = _layout(values, faces, face, weights, slopes)
+    _interpolate(programs, image, derivatives, *arguments, **constants)
     return image, derivatives
 
 
@@ -60,31 +60,26 @@ def backward(
     kept: Tensors,
     grads: Tensors,
 ) -> Tensors:
-    values, faces, face, weights, slopes = inputs
-    grad_weights, grad_slopes = empty_if(needed[3], weights), empty_if(needed[4], slopes)
-    programs, sizes, constants = _layout(values, faces, face)
+    grad_packed, grad_weights, grad_slopes = map(empty_if, needed[2:], inputs[2:])
+    programs, arguments, constants = _layout(*inputs)
     (grad_values,) = launch_scatter(
         _interpolate_backward,
         programs,
-        [values if needed[0] else None],
-        *(grad_weights, grad_slopes, *grads, *inputs, *sizes),
+        [inputs[0] if needed[0] else None],
+        *(grad_weights if grad_packed is None else grad_packed, grad_slopes, *grads, *arguments),
         **constants,
     )
-    return grad_values, None, None, grad_weights, grad_slopes
+    return grad_values, None, grad_packed, grad_weights, grad_slopes
 
 
-def _layout(values: Tensor, faces: Tensor, face: Tensor) -> tuple[int, list[int], dict[str, Any]]:
-    (batch, height, width), (_, value_count, channels) = face.shape, values.shape
+def _layout(
+    values: Tensor, faces: Tensor, face: Tensor, weights: Tensor | None, slopes: Tensor | None
+) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    (batch, height, width), channels = face.shape[:3], values.shape[2]
+    weights = face if weights is None else weights
     programs, tile = tiling(batch, height, width, channels)
-    sizes = [faces.shape[1], batch_stride(faces), batch_stride(values), value_count, height, width]
-    return programs, sizes, {"CHANNELS": channels, **tile}
-
-
-@triton.jit
-def _face_rows(face_image: Pointer, face_count: tl.tensor, indexed: Indexed, tile: Tile) -> Rows:
-    face = tl.load(face_image + tile.index, tile.inside, other=-1)
-    tl.device_assert(face < face_count, "a fragment's face is out of range")
-    return corner_rows(indexed, tile.view, face, (face >= 0) & (face < face_count))
+    arguments = values, faces, face, weights, slopes, *indexed_sizes(values, faces), height, width
+    return programs, arguments, {"CHANNELS": channels, "WEIGHT_CHANNELS": weights.shape[3], **tile}
 
 
 @triton.jit
@@ -139,17 +134,18 @@ def _interpolate(
     slopes: Pointer,
     face_count: tl.int32,
     face_stride: tl.int32,
-    value_stride: tl.int32,
     value_count: tl.int32,
+    value_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
     CHANNELS: tl.constexpr,
+    WEIGHT_CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    indexed = Indexed(faces, face_stride, value_stride, value_count)
-    rows = _face_rows(face_image, face_count, indexed, tile)
-    first, second = load_pair(weights, slopes, tile, rows.valid)
+    indexed = Indexed(faces, face_count, face_stride, value_count, value_stride)
+    rows = corner_rows(indexed, tile.view, load_face(face_image, tile.index, tile.inside))
+    first, second = load_pair(weights, slopes, tile, rows.valid, WEIGHT_CHANNELS)
     result = interpolate_corners(values, rows, first, second, CHANNELS)
     store_rows(out_image, tile.index, result.value, tile.inside, CHANNELS)
     if out_derivatives is not None:
@@ -171,16 +167,17 @@ def _interpolate_backward(
     slopes: Pointer,
     face_count: tl.int32,
     face_stride: tl.int32,
-    value_stride: tl.int32,
     value_count: tl.int32,
+    value_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
     CHANNELS: tl.constexpr,
+    WEIGHT_CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    indexed = Indexed(faces, face_stride, value_stride, value_count)
-    rows = _face_rows(face_image, face_count, indexed, tile)
+    indexed = Indexed(faces, face_count, face_stride, value_count, value_stride)
+    rows = corner_rows(indexed, tile.view, load_face(face_image, tile.index, tile.inside))
     zeros = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
     grad_value, grad_dx, grad_dy = zeros, zeros, zeros
     if grad_image is not None:
@@ -190,7 +187,8 @@ def _interpolate_backward(
         grad_dx, grad_dy = tl.split(tl.reshape(pairs, [TILE.pixels, lanes_for(CHANNELS), 2]))
     grad = Varying(grad_value, grad_dx, grad_dy)
     if grad_weights is not None or grad_slopes is not None:
-        store_pair(grad_weights, grad_slopes, tile, *weights_vjp(values, rows, grad, CHANNELS))
+        grad_first, grad_second = weights_vjp(values, rows, grad, CHANNELS)
+        store_pair(grad_weights, grad_slopes, tile, grad_first, grad_second, WEIGHT_CHANNELS)
     if grad_values is not None and any_lane(rows.valid):
-        first, second = load_pair(weights, slopes, tile, rows.valid)
+        first, second = load_pair(weights, slopes, tile, rows.valid, WEIGHT_CHANNELS)
         scatter_values_vjp(grad_values, rows, first, second, grad, CHANNELS)

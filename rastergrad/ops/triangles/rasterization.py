@@ -1,39 +1,24 @@
 """Triangle rasterization."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import xp
+from rastergrad.ops.core import checks, xp
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.triangles import barycentric, visibility
 from rastergrad.ops.triangles.coverage import Corner
+from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, Fragments, PackedFragments, pack
 from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
-
-
-class Fragments(NamedTuple):
-    """What each pixel's centre sees."""
-
-    face: Tensor  # [B, H, W] int32; -1 where empty
-    barycentrics: Tensor  # [B, H, W, 2] weights of the first two corners; 0 where empty
-    depth: Tensor  # [B, H, W] clip z/w; infinity where empty
-    derivatives: Tensor | None  # [B, H, W, 2, 2] each barycentric's change per column and per row
-
-    @property
-    def mask(self) -> Tensor:  # [B, H, W] bool
-        return self.face >= 0
-
-    @property
-    def weights(self) -> Tensor:  # [B, H, W, 3] of all three corners; 0 where empty
-        first, second = self.barycentrics.unbind(-1)
-        return torch.stack([first, second, self.mask.to(first.dtype) - first - second], -1)
 
 
 class Options(NamedTuple):
     visibility: Visibility
     derivatives: bool
+    packed: bool = False
 
 
 def rasterize(
@@ -60,32 +45,89 @@ def rasterize(
     options, geometry = visibility.checked_arguments(
         "rasterize", clip, faces, size, near, far, cull, tie
     )
-    return Fragments(*_rasterize(Options(options, derivatives), *geometry))
+    return Fragments(*_rasterize(Options(options, derivatives), *geometry, None))
 
 
-def portable(options: Options, clip: Tensor, faces: Tensor, *bounds: Tensor | None) -> Tensors:
-    height, width = options.visibility.height, options.visibility.width
-    face, depth = visibility.find_visible(options.visibility, Geometry(clip, faces, *bounds))
+def fragments_of(clip: Tensor, faces: Tensor, face: Tensor) -> Fragments:
+    """`rasterize` where each pixel's `face` [B, H, W] is already known."""
+    where = "fragments_of"
+    checks.integer(where, "face", face, ("B", "H", "W"))
+    batch, height, width = face.shape
+    options, geometry = visibility.checked_arguments(
+        where, clip, faces, (height, width), -1.0, 1.0, "none", "first"
+    )
+    checks.batch(where, clip=geometry.clip, faces=geometry.faces, face=face)
+    checks.shape(where, "face", face, (max(batch, options.batch), height, width))
+    checks.index_range_on_cpu(where, "face", face, faces.shape[-2], lowest=-1)
+    return Fragments(*_rasterize(Options(options._replace(batch=batch), False), *geometry, face))
+
+
+def rasterize_packed(
+    clip: Tensor,
+    faces: Tensor,
+    size: tuple[int, int],
+    *,
+    near: float | Tensor = -1.0,
+    tie: Tie = "first",
+    derivatives: bool = False,
+) -> tuple[PackedFragments, Tensor]:
+    """`rasterize` into one image, whose z/w has no gradient, and the depth as `rasterize` gives it."""
+    where = "rasterize"
+    options, geometry = visibility.checked_arguments(
+        where, clip, faces, size, near, 1.0, "none", tie
+    )
+    if faces.shape[-2] > MAX_PACKED_FACES:
+        raise ValueError(
+            f"{where}: a float32 image can number {MAX_PACKED_FACES} faces, got {faces.shape[-2]}"
+        )
+    _, image, depth, slopes = _rasterize(
+        Options(options, derivatives, packed=True), *geometry, None
+    )
+    return PackedFragments(image, slopes), depth
+
+
+def portable(options: Options, *inputs: Any) -> Tensors:
+    *geometry, known_face = inputs
+    clip, faces = geometry[:2]
+    if known_face is None:
+        face, depth = visibility.find_visible(options.visibility, Geometry(*geometry))
+    else:
+        face, depth = known_face.int(), clip.new_full(known_face.shape, math.inf)
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
     def surface(part: slice) -> Tensor:
         index = covered[part]
-        view, row, column = index // (height * width), index // width % height, index % width
-        rows = visibility.corner_rows(faces, view, face.take(index), clip)
-        a, b, c = (Corner(*corner) for corner in gather_corners(clip, rows))
-        pixel = barycentric.pixel_at(row, column, height, width, clip)
+        a, b, c, pixel = triangles_at(clip, faces, face, index, index)
         first, second = barycentric.barycentrics(a, b, c, pixel)
-        # The value is the one that was compared, so that it can serve as an exact bound.
-        z = xp.with_gradient_of(depth.take(index), barycentric.depth(a, b, c, first, second))
+        z = barycentric.depth(a, b, c, first, second)
+        if known_face is None:
+            # The value is the one that was compared, so that it can serve as an exact bound.
+            z = xp.with_gradient_of(depth.take(index), z)
         slopes = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
         return torch.stack([first.value, second.value, z, *slopes], 1)
 
     found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)))
+    weights = spread(found[:, :2], covered, face)
     return (
         face,
-        spread(found[:, :2], covered, face),
+        pack(face, weights, depth) if options.packed else weights,
         depth.flatten().index_copy(0, covered, found[:, 2]).view_as(face),
         spread(found[:, 3:].unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
+    )
+
+
+def triangles_at(
+    clip: Tensor, faces: Tensor, face: Tensor, seen_at: Tensor, index: Tensor
+) -> tuple[Corner, Corner, Corner, barycentric.Pixel]:
+    """The corners of the faces at the flat positions `seen_at` [N], and the pixels at `index`."""
+    _, height, width = face.shape
+    rows = visibility.corner_rows(faces, seen_at // (height * width), face.take(seen_at), clip)
+    a, b, c = (Corner(*corner) for corner in gather_corners(clip, rows))
+    return (
+        a,
+        b,
+        c,
+        barycentric.pixel_at(index // width % height, index % width, height, width, clip),
     )
 
 

@@ -1,13 +1,14 @@
 """Triangle rasterization on CUDA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.core.launch import Pointer, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import (
@@ -15,12 +16,20 @@ from rastergrad.ops.core.tiles import (
     load_or,
     load_pair,
     pixel_tile,
+    stack4,
     store_pair,
     store_rows,
     tiling,
 )
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
-from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip, scatter_clip
+from rastergrad.ops.triangles.corner_kernels import (
+    Indexed,
+    corner_rows,
+    indexed_sizes,
+    load_clip,
+    load_face,
+    scatter_clip,
+)
 from rastergrad.ops.triangles.rasterization import Options
 from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
@@ -29,21 +38,25 @@ barycentric = for_triton(barycentric_formulas)
 PER_LANE = 2
 
 
-def forward(options: Options, clip: Tensor, faces: Tensor, *bounds: Tensor | None) -> Tensors:
-    seen = options.visibility
-    weights = find_visible(seen, Geometry(clip, faces, *bounds))  # keys, until they are resolved
-    shape = clip.shape[0], seen.height, seen.width
+def forward(options: Options, *inputs: Any) -> Tensors:
+    *geometry, known_face = inputs
+    seen, (clip, faces) = options.visibility, geometry[:2]
+    shape = seen.batch, seen.height, seen.width
+    keys = (
+        find_visible(seen, Geometry(*geometry)) if known_face is None else clip.new_zeros(*shape, 2)
+    )
     face, depth = clip.new_empty(shape, dtype=torch.int32), clip.new_empty(shape)
+    packed = clip.new_empty(*shape, 4) if options.packed else None
     slopes = clip.new_empty(*shape, 2, 2) if options.derivatives else None
     programs, tile = tiling(*shape, per_lane=PER_LANE)
     _resolve(
         programs,
-        *(face, weights, depth, slopes, clip, faces),
-        *(clip.shape[1], batch_stride(faces), seen.height, seen.width),
+        *(face, keys, packed, depth, slopes, known_face, clip, faces),
+        *(*indexed_sizes(clip, faces), seen.height, seen.width),
         TIE=seen.tie,
         **tile,
     )
-    return face, weights, depth, slopes
+    return face, keys if packed is None else packed, depth, slopes
 
 
 def backward(
@@ -60,7 +73,8 @@ def backward(
         programs,
         [clip],
         *(*grads[1:], face, clip, faces),
-        *(clip.shape[1], batch_stride(faces), *face.shape[1:]),
+        *(*indexed_sizes(clip, faces), *face.shape[1:]),
+        WEIGHT_CHANNELS=4 if options.packed else 2,
         **tile,
     )
 
@@ -68,30 +82,43 @@ def backward(
 @kernel
 def _resolve(
     out_face: Pointer,
-    keys_then_weights: Pointer,
+    keys: Pointer,  # which turn into barycentrics, unless those are packed
+    out_packed: Pointer,
     out_depth: Pointer,
     out_slopes: Pointer,
+    known_face: Pointer,
     clip: Pointer,
     faces: Pointer,
-    vertex_count: tl.int32,
+    face_count: tl.int32,
     face_stride: tl.int32,
+    vertex_count: tl.int32,
+    vertex_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
     TIE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    face, depth = read_visible(keys_then_weights, tile, TIE)
-    tl.store(out_face + tile.index, face, tile.inside)
-    tl.store(out_depth + tile.index, depth, tile.inside)
-    mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+    face, depth = read_visible(keys, tile, TIE)
+    if known_face is not None:
+        face = load_face(known_face, tile.index, tile.inside)
+    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     # Empty pixels read corners of zeros, whose barycentrics are zero.
-    a, b, c = load_clip(clip, corner_rows(mesh, tile.view, face, face >= 0))
+    a, b, c = load_clip(clip, corner_rows(mesh, tile.view, face))
     pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
     first, second = barycentric.barycentrics(a, b, c, pixel)
-    # The key of an empty pixel already reads as two zeros.
-    store_rows(keys_then_weights, tile.index, tl.join(first.value, second.value), face >= 0, 2)
-    store_pair(None, out_slopes, tile, first, second)
+    if known_face is not None:
+        depth = tl.where(face >= 0, barycentric.depth(a, b, c, first, second), depth)
+    tl.store(out_face + tile.index, face, tile.inside)
+    tl.store(out_depth + tile.index, depth, tile.inside)
+    store_pair(None, out_slopes, tile, first, second, 2)
+    if out_packed is None:
+        # The key of an empty pixel already reads as two zeros.
+        store_rows(keys, tile.index, tl.join(first.value, second.value), face >= 0, 2)
+    else:
+        number = (face + 1).to(tl.float32)
+        packed = stack4(first.value, second.value, tl.where(face >= 0, depth, 0.0), number)
+        store_rows(out_packed, tile.index, packed, tile.inside, 4)
 
 
 @kernel
@@ -103,23 +130,23 @@ def _resolve_backward(
     face_image: Pointer,
     clip: Pointer,
     faces: Pointer,
-    vertex_count: tl.int32,
+    face_count: tl.int32,
     face_stride: tl.int32,
+    vertex_count: tl.int32,
+    vertex_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    WEIGHT_CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
-    face = tl.load(face_image + tile.index, tile.inside, other=-1)
+    face = load_face(face_image, tile.index, tile.inside)
     if any_lane(face >= 0):
-        mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
-        rows = corner_rows(mesh, tile.view, face, face >= 0)
+        mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
+        rows = corner_rows(mesh, tile.view, face)
         a, b, c = load_clip(clip, rows)
         pixel = barycentric.pixel_at(tile.row, tile.column, height, width, a.x)
-        grad_first, grad_second = load_pair(grad_weights, grad_slopes, tile, rows.valid)
+        first, second = load_pair(grad_weights, grad_slopes, tile, rows.valid, WEIGHT_CHANNELS)
         grad_z = load_or(grad_depth, tile.index, rows.valid, 0.0)
-        scatter_clip(
-            grad_clip,
-            rows,
-            *barycentric.surface_vjp(a, b, c, pixel, grad_first, grad_second, grad_z),
-        )
+        corners = barycentric.surface_vjp(a, b, c, pixel, first, second, grad_z)
+        scatter_clip(grad_clip, rows, *corners)

@@ -47,7 +47,7 @@ def rasterize_textured(
     """
     where = "rasterize_textured"
     seen, geometry = visibility.checked_arguments(where, clip, faces, size, near, far, cull, tie)
-    batch = geometry.clip.shape[0]
+    batch = seen.batch
     uv = checks.geometry(where, "uv", uv, ("T", 2), ("B", "T", 2))
     uv, uv_faces = interpolation.checked_attribute(
         where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
@@ -62,7 +62,7 @@ def portable(
     options: Options, texels: Tensor, table: Tensor, uv: Tensor, uv_faces: Tensor, *geometry: Tensor
 ) -> Tensors:
     face, weights, depth, slopes = rasterization.portable(
-        rasterization.Options(options.visibility, derivatives=True), *geometry
+        rasterization.Options(options.visibility, derivatives=True), *geometry, None
     )
     assert face is not None
     assert weights is not None

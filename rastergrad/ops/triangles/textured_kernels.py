@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.core.launch import Pointer, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import (
@@ -24,7 +24,13 @@ from rastergrad.ops.core.tiles import (
     store_rows,
 )
 from rastergrad.ops.core.varying import Varying
-from rastergrad.ops.sampling.filter_kernels import Mipmaps, gather, make_query, query_vjp
+from rastergrad.ops.sampling.filter_kernels import (
+    Mipmaps,
+    gather,
+    make_query,
+    query_vjp,
+    where_needed,
+)
 from rastergrad.ops.sampling.lookup_kernels import layout
 from rastergrad.ops.sampling.transpose_kernels import scatter
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
@@ -32,6 +38,7 @@ from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     Rows,
     corner_rows,
+    indexed_sizes,
     load_clip,
     scatter_clip,
 )
@@ -51,7 +58,7 @@ def forward(options: Options, *inputs: Tensor) -> Tensors:
     texels, table, _, _, clip, *_ = inputs
     seen = options.visibility
     keys = find_visible(seen, Geometry(*inputs[4:]))
-    shape = clip.shape[0], seen.height, seen.width
+    shape = seen.batch, seen.height, seen.width
     color, alpha = clip.new_empty(*shape, options.lookup.channels), clip.new_empty(*shape, 1)
     outputs = color, alpha, clip.new_empty(shape), clip.new_empty(shape, dtype=torch.int32)
     programs, scalars, constants = layout(options.lookup, texels, table, shape)
@@ -82,7 +89,7 @@ def backward(
 
 def _sizes(inputs: Sequence[Tensor]) -> tuple[int, ...]:
     uv, uv_faces, clip, faces = inputs[2:6]
-    return batch_stride(uv_faces), batch_stride(uv), uv.shape[1], batch_stride(faces), clip.shape[1]
+    return *indexed_sizes(clip, faces), *indexed_sizes(uv, uv_faces)[1:]
 
 
 @triton.jit
@@ -107,11 +114,13 @@ def _shade(
     uv_faces: Pointer,
     clip: Pointer,
     faces: Pointer,
-    uv_face_stride: tl.int32,
-    uv_stride: tl.int32,
-    uv_count: tl.int32,
+    face_count: tl.int32,
     face_stride: tl.int32,
     vertex_count: tl.int32,
+    vertex_stride: tl.int32,
+    uv_face_stride: tl.int32,
+    uv_count: tl.int32,
+    uv_stride: tl.int32,
     texel_stride: tl.int32,
     last_level: tl.int32,
     bias: tl.float32,
@@ -131,16 +140,16 @@ def _shade(
     tl.store(out_alpha + tile.index, covered.to(tl.float32), tile.inside)
     color = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
     if any_lane(covered):
-        mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
-        uv_mesh = Indexed(uv_faces, uv_face_stride, uv_stride, uv_count)
-        rows = corner_rows(mesh, tile.view, face, covered)
-        uv_rows = corner_rows(uv_mesh, tile.view, face, covered)
+        mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
+        uv_mesh = Indexed(uv_faces, face_count, uv_face_stride, uv_count, uv_stride)
+        rows = corner_rows(mesh, tile.view, face)
+        uv_rows = corner_rows(uv_mesh, tile.view, face)
         a, b, c = load_clip(clip, rows)
         pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
         first, second = barycentric.barycentrics(a, b, c, pixel)
         u, v = _interpolate_uv(uv, uv_rows, first, second)
         mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
-        query = make_query(mipmaps, u, v, bias, covered, SAMPLER)
+        query = make_query(mipmaps, u, v, bias, tl.where(covered, 0, -1), SAMPLER)
         color = gather(texels, mipmaps, query, SAMPLER, PADDED)
     store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
 
@@ -159,11 +168,13 @@ def _shade_backward(
     uv_faces: Pointer,
     clip: Pointer,
     faces: Pointer,
-    uv_face_stride: tl.int32,
-    uv_stride: tl.int32,
-    uv_count: tl.int32,
+    face_count: tl.int32,
     face_stride: tl.int32,
     vertex_count: tl.int32,
+    vertex_stride: tl.int32,
+    uv_face_stride: tl.int32,
+    uv_count: tl.int32,
+    uv_stride: tl.int32,
     texel_stride: tl.int32,
     last_level: tl.int32,
     bias: tl.float32,
@@ -178,10 +189,10 @@ def _shade_backward(
     face = tl.load(face_image + tile.index, tile.inside, other=-1)
     covered = face >= 0
     if any_lane(covered):
-        mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
-        uv_mesh = Indexed(uv_faces, uv_face_stride, uv_stride, uv_count)
-        rows = corner_rows(mesh, tile.view, face, covered)
-        uv_rows = corner_rows(uv_mesh, tile.view, face, covered)
+        mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
+        uv_mesh = Indexed(uv_faces, face_count, uv_face_stride, uv_count, uv_stride)
+        rows = corner_rows(mesh, tile.view, face)
+        uv_rows = corner_rows(uv_mesh, tile.view, face)
         grad = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
         if grad_color is not None:
             grad = load_rows(grad_color, tile.index, covered, CHANNELS)
@@ -190,7 +201,8 @@ def _shade_backward(
         first, second = barycentric.barycentrics(a, b, c, pixel)
         u, v = _interpolate_uv(uv, uv_rows, first, second)
         mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
-        query = make_query(mipmaps, u, v, bias, covered, SAMPLER)
+        query = make_query(mipmaps, u, v, bias, tl.where(covered, 0, -1), SAMPLER)
+        query = where_needed(query, grad)
         if grad_texels is not None:
             scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
         if grad_uv is not None or grad_clip is not None:

@@ -18,6 +18,7 @@ MAX_TRIANGLES = 2**31 - 1  # faces times views
 
 
 class Visibility(NamedTuple):
+    batch: int
     height: int
     width: int
     near: float
@@ -29,11 +30,19 @@ class Visibility(NamedTuple):
 class Geometry(NamedTuple):
     """The tensors that every rasterizing op takes first."""
 
-    clip: Tensor  # [B, V, 4]
+    clip: Tensor  # [1 or B, V, 4]
     faces: Tensor  # [1 or B, F, 3]
     near: Tensor | None  # [1 or B, H, W]
     far: Tensor | None  # [1 or B, H, W]
     one_sided: Tensor | None  # [F] bool: the faces that `cull` applies to, if not all
+
+
+def checked_triangles(where: str, clip: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+    """`clip` [B, V, 4] in float32 at least, and `faces` as [B, F, 3]."""
+    clip = checks.geometry(where, "clip", clip, ("B", "V", 4))
+    checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
+    checks.index_range_on_cpu(where, "faces", faces, clip.shape[1])
+    return clip, faces if faces.dim() == 3 else faces[None]
 
 
 def checked_arguments(
@@ -47,10 +56,7 @@ def checked_arguments(
     tie: Tie,
 ) -> tuple[Visibility, Geometry]:
     height, width = checks.image_size(where, "size", size)
-    clip = checks.geometry(where, "clip", clip, ("B", "V", 4))
-    checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
-    checks.index_range_on_cpu(where, "faces", faces, clip.shape[1])
-    faces = faces if faces.dim() == 3 else faces[None]
+    clip, faces = checked_triangles(where, clip, faces)
     near_map = far_map = one_sided = None
     if isinstance(near, Tensor):
         near_map, near = checks.geometry(where, "near", near, ("B", height, width)).detach(), -1.0
@@ -67,9 +73,7 @@ def checked_arguments(
             f"{where}: views times faces must be at most {MAX_TRIANGLES}, "
             f"got {batch} × {faces.shape[1]}"
         )
-    if clip.shape[0] != batch:
-        clip = clip.expand(batch, -1, -1)
-    options = Visibility(height, width, float(near), float(far), cull, tie)
+    options = Visibility(batch, height, width, float(near), float(far), cull, tie)
     return options, Geometry(clip, faces, near_map, far_map, one_sided)
 
 
@@ -87,7 +91,7 @@ def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Te
 @torch.no_grad()
 def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """The nearest face (-1 for none) and its z/w (infinity for none), each [B, H, W]."""
-    shape = len(geometry.clip), options.height, options.width
+    shape = options.batch, options.height, options.width
     nearest_depth = geometry.clip.new_full((math.prod(shape),), math.inf)
     nearest_face = torch.full_like(nearest_depth, -1, dtype=torch.int32)
     first_wins = options.tie == "first"
@@ -111,7 +115,7 @@ def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor
     clip, faces = geometry.clip, geometry.faces
     height, width, face_count = options.height, options.width, faces.shape[1]
     corners = coverage.project(coverage.Corner(*clip.flatten(0, 1).unbind(1)), height, width)
-    total = len(clip) * face_count
+    total = options.batch * face_count
     for part in even_slices(total, chunk_size(clip)):
         number = torch.arange(part.start, min(part.stop, total), device=clip.device)
         view, face = number // max(face_count, 1), number % max(face_count, 1)

@@ -16,7 +16,7 @@ from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, exact_kernel, multiprocessors
 from rastergrad.ops.core.tiles import Tile, any_lane
 from rastergrad.ops.triangles import coverage as coverage_formulas
-from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip
+from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, indexed_sizes, load_clip
 from rastergrad.ops.triangles.coverage import Box, Corner
 from rastergrad.ops.triangles.visibility import Geometry, Visibility
 
@@ -50,7 +50,7 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
     The keys are typed as float32 [B, H, W, 2], so that barycentrics can take their place.
     """
     clip, faces, near, far, one_sided = geometry
-    (batch, vertex_count, _), face_count = clip.shape, faces.shape[1]
+    batch, face_count = options.batch, faces.shape[1]
     pixels = options.height * options.width
     # The queue's two counters stand after the keys, so that one launch resets all.
     keys = clip.new_zeros(batch * pixels * 2 + 4).resize_(batch, options.height, options.width, 2)
@@ -59,7 +59,7 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
     queue = clip.new_empty(batch * face_count, dtype=torch.int32)
     arguments: tuple[Any, ...] = (
         *(keys, queue, clip, faces, near, far, one_sided),
-        *(batch, vertex_count, face_count, batch_stride(faces)),
+        *(batch, *indexed_sizes(clip, faces)),
         *(options.height, options.width, options.near, options.far),
         *(batch_stride(near), batch_stride(far)),
     )
@@ -125,9 +125,9 @@ class Face(NamedTuple):
 
 @triton.jit
 def _load_face(
-    canvas: Canvas, clip: Pointer, mesh: Indexed, view: tl.tensor, face: tl.tensor, mask: tl.tensor
+    canvas: Canvas, clip: Pointer, mesh: Indexed, view: tl.tensor, face: tl.tensor
 ) -> Face:
-    rows = corner_rows(mesh, view, face, mask)
+    rows = corner_rows(mesh, view, face)
     a, b, c = load_clip(clip, rows)
     a = coverage.project(a, canvas.height, canvas.width)
     b = coverage.project(b, canvas.height, canvas.width)
@@ -221,9 +221,10 @@ def _draw_small(
     far_map: Pointer,
     one_sided: Pointer,
     batch: tl.int32,
-    vertex_count: tl.int32,
     face_count: tl.int32,
     face_stride: tl.int32,
+    vertex_count: tl.int32,
+    vertex_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
     near: tl.float32,
@@ -237,7 +238,7 @@ def _draw_small(
     canvas = Canvas(
         keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
     )
-    mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     counters = _counters(canvas, batch)
     team: tl.constexpr = WALK.rows * WALK.columns
     per_program: tl.constexpr = WARP // team * WALK.rounds
@@ -246,7 +247,7 @@ def _draw_small(
     lane = tl.arange(0, WARP)
     for first in range(0, per_program, WARP // team):
         index = tl.program_id(0) % programs_per_view * per_program + first + lane // team
-        face = _load_face(canvas, clip, mesh, view, index, index < face_count)
+        face = _load_face(canvas, clip, mesh, view, tl.where(index < face_count, index, -1))
         front = coverage.in_front(face.a, face.b, face.c)
         box, area = _box(canvas, _assume_in_front(face, face.shown))
         small = front & (area <= LARGE_AREA)
@@ -274,9 +275,10 @@ def _draw_queued(
     far_map: Pointer,
     one_sided: Pointer,
     batch: tl.int32,
-    vertex_count: tl.int32,
     face_count: tl.int32,
     face_stride: tl.int32,
+    vertex_count: tl.int32,
+    vertex_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
     near: tl.float32,
@@ -289,7 +291,7 @@ def _draw_queued(
     canvas = Canvas(
         keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
     )
-    mesh = Indexed(faces, face_stride, vertex_count, vertex_count)
+    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     counters = _counters(canvas, batch)
     large_count, huge_count = tl.load(counters).to(tl.int64), tl.load(counters + 1).to(tl.int64)
     shares = tl.maximum(tl.num_programs(0) // tl.maximum(huge_count, 1), LEAST_HUGE_SHARES)
@@ -303,7 +305,7 @@ def _draw_queued(
         share, stride = tl.where(huge, job % shares, 0), tl.where(huge, shares, 1)
         entry = tl.load(queue + slot)
         index = tl.broadcast_to(entry % face_count, [WARP])
-        face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index, lane >= 0)
+        face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index)
         down = share.to(tl.int32) * PATCH_ROWS + lane // PATCH_COLUMNS
         row_step, across = stride.to(tl.int32) * PATCH_ROWS, lane % PATCH_COLUMNS
         box, _ = _box(canvas, face)

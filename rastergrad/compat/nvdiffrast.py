@@ -1,0 +1,234 @@
+"""`nvdiffrast.torch`, on any device: `import rastergrad.compat.nvdiffrast as dr`.
+
+Clip space is OpenGL's, so row 0 is the bottom of images and textures.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.ops.core import checks
+from rastergrad.ops.sampling.sampler import Wrap
+from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, PackedFragments, just_behind
+from rastergrad.ops.triangles.rasterization import rasterize_packed
+
+__all__ = [
+    "DepthPeeler",
+    "RasterizeCudaContext",
+    "RasterizeGLContext",
+    "antialias",
+    "antialias_construct_topology_hash",
+    "get_log_level",
+    "interpolate",
+    "rasterize",
+    "set_log_level",
+    "texture",
+    "texture_construct_mip",
+]
+
+FilterMode = Literal["auto", "nearest", "linear", "linear-mipmap-nearest", "linear-mipmap-linear"]
+BoundaryMode = Literal["wrap", "clamp", "zero", "cube"]
+
+_WRAPS: dict[str, Wrap] = {"wrap": "repeat", "clamp": "border", "zero": "zeros"}
+_log_level = 1
+
+
+def get_log_level() -> int:
+    return _log_level
+
+
+def set_log_level(level: int) -> None:
+    """Kept for `get_log_level`. Nothing here logs."""
+    global _log_level
+    _log_level = level
+
+
+class RasterizeCudaContext:
+    """Holds nothing, so it costs nothing to make, and serves every device."""
+
+    def __init__(self, device: torch.device | str | int | None = None) -> None:
+        self.output_db = True
+
+
+class RasterizeGLContext(RasterizeCudaContext):
+    def __init__(
+        self,
+        output_db: bool = True,
+        mode: str = "automatic",
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self.output_db = output_db
+
+    def set_context(self) -> None:
+        """There is no OpenGL context to make current."""
+
+    def release_context(self) -> None:
+        """There is no OpenGL context to release."""
+
+
+class DepthPeeler:
+    """A context manager whose `rasterize_next_layer` gives what lies behind the layer before."""
+
+    def __init__(
+        self,
+        glctx: RasterizeCudaContext,
+        pos: Tensor,  # [B, V, 4], or [V, 4] with `ranges`
+        tri: Tensor,  # [F, 3]
+        resolution: Sequence[int],  # height, width
+        ranges: Tensor | None = None,  # [B, 2] each view's first triangle and count
+        grad_db: bool = True,
+    ) -> None:
+        checks.floating("rasterize", "pos", pos, ("B", "V", 4), ("V", 4))
+        checks.integer("rasterize", "tri", tri, ("F", 3))
+        self._first_triangle: Tensor | None = None
+        if pos.dim() == 2:
+            pos, (tri, self._first_triangle) = pos[None], _select_ranges(tri, ranges)
+        self._pos, self._tri, self._grad_db, self._output_db = pos, tri, grad_db, glctx.output_db
+        self._size = checks.image_size("rasterize", "resolution", resolution)
+        self._depth: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth = None
+
+    def rasterize_next_layer(self) -> tuple[Tensor, Tensor]:
+        near = -1.0 if self._depth is None else just_behind(self._depth)
+        (rast, slopes), self._depth = rasterize_packed(
+            self._pos, self._tri, self._size, near=near, tie="last", derivatives=self._output_db
+        )
+        if self._first_triangle is not None:
+            ids = rast[..., 3:]
+            rast = torch.cat([rast[..., :3], ids + self._first_triangle * (ids > 0)], -1)
+        if slopes is None:
+            return rast, rast.new_empty(*rast.shape[:3], 0)
+        return rast, slopes.flatten(3) if self._grad_db else slopes.flatten(3).detach()
+
+
+def _select_ranges(tri: Tensor, ranges: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each view's triangles [B, most, 3], padded with empty ones, and its first [B, 1, 1, 1]."""
+    if ranges is None:
+        raise ValueError("rasterize: pos [V, 4] needs ranges, got None")
+    checks.integer("rasterize", "ranges", ranges, ("B", 2))
+    checks.index_range("rasterize", "ranges", ranges, len(tri) + 1)
+    most = min(len(tri), MAX_PACKED_FACES)
+    checks.index_range("rasterize", "the ends of ranges", ranges.sum(1), most + 1)
+    first, count = ranges.to(tri.device).T[..., None]
+    place = torch.arange(max(ranges[:, 1].tolist(), default=0), device=tri.device)
+    chosen = tri[(first + place).clamp(max=len(tri) - 1)] * (place < count)[..., None]
+    return chosen, first[..., None, None]
+
+
+def rasterize(
+    glctx: RasterizeCudaContext,
+    pos: Tensor,
+    tri: Tensor,
+    resolution: Sequence[int],
+    ranges: Tensor | None = None,
+    grad_db: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """[B, H, W, 4] of (u, v, z/w, triangle + 1), and of (du/dX, du/dY, dv/dX, dv/dY)."""
+    return DepthPeeler(glctx, pos, tri, resolution, ranges, grad_db).rasterize_next_layer()
+
+
+def interpolate(
+    attr: Tensor,  # [V, A] or [B, V, A]
+    rast: Tensor,
+    tri: Tensor,
+    rast_db: Tensor | None = None,
+    diff_attrs: Sequence[int] | Literal["all"] | None = None,
+) -> tuple[Tensor, Tensor]:  # [B, H, W, A], and [B, H, W, 2 D] for D of `diff_attrs`
+    if diff_attrs is None or len(diff_attrs) == 0:
+        values = ops.interpolate(attr, tri, PackedFragments(rast, None))
+        return values, values.new_empty(*values.shape[:3], 0)
+    if rast_db is None:
+        raise ValueError("interpolate: diff_attrs needs rast_db, got None")
+    checks.floating("interpolate", "rast_db", rast_db, ("B", "H", "W", 4))
+    fragments = PackedFragments(rast, rast_db.unflatten(3, (2, 2)))
+    if isinstance(diff_attrs, str):
+        checks.choice("interpolate", "diff_attrs", diff_attrs, Literal["all"])
+        values, derivatives = ops.interpolate_with_derivatives(attr, tri, fragments)
+    else:
+        chosen = torch.stack([attr[..., int(index)] for index in diff_attrs], -1)
+        values = ops.interpolate(attr, tri, fragments)
+        _, derivatives = ops.interpolate_with_derivatives(chosen, tri, fragments)
+    return values, derivatives.flatten(3)
+
+
+class _Mip(NamedTuple):
+    levels: Any  # a `Pyramid` or a `CubeMap`
+    max_mip_level: int | None
+
+
+def _build(tex: Tensor | Sequence[Tensor], max_mip_level: int | None, cube: bool) -> Any:
+    count = None if max_mip_level is None or max_mip_level < 0 else int(max_mip_level) + 1
+    return ops.cube_map(tex, count) if cube else ops.mip_pyramid(tex, count)
+
+
+def texture_construct_mip(
+    tex: Tensor, max_mip_level: int | None = None, cube_mode: bool = False
+) -> _Mip:
+    """Levels for `texture`'s `mip`, of a texture that does not change."""
+    return _Mip(_build(tex.detach(), max_mip_level, cube_mode), max_mip_level)
+
+
+def texture(
+    tex: Tensor,  # [B, Ht, Wt, C], or a cube [B, 6, S, S, C]
+    uv: Tensor,  # [B, H, W, 2], or directions [B, H, W, 3]
+    uv_da: Tensor | None = None,  # twice `uv`'s channels: each one's d/dX and d/dY
+    mip_level_bias: Tensor | None = None,  # [B, H, W]
+    mip: _Mip | Sequence[Tensor] | None = None,  # a list leaves out the finest level
+    filter_mode: FilterMode = "auto",
+    boundary_mode: BoundaryMode = "wrap",
+    max_mip_level: int | None = None,
+) -> Tensor:  # [B, H, W, C]
+    where, cube = "texture", boundary_mode == "cube"
+    checks.choice(where, "filter_mode", filter_mode, FilterMode)
+    checks.choice(where, "boundary_mode", boundary_mode, BoundaryMode)
+    checks.floating(where, "tex", tex, ("B", 6, "S", "S", "C") if cube else ("B", "H", "W", "C"))
+    checks.floating(where, "uv", uv, ("B", "H", "W", 3 if cube else 2))
+    has_level = uv_da is not None or mip_level_bias is not None
+    if filter_mode == "auto":
+        filter_mode = "linear-mipmap-linear" if has_level else "linear"
+    if "mipmap" not in filter_mode:
+        levels, uv_da, mip_level_bias = _build(tex, 0, cube), None, None
+    elif not has_level:
+        raise ValueError(f"{where}: {filter_mode} needs uv_da or mip_level_bias, got neither")
+    elif isinstance(mip, _Mip):
+        levels = _build(tex, mip.max_mip_level, cube) if tex.requires_grad else mip.levels
+    else:
+        levels = _build(tex if mip is None else [tex, *mip], max_mip_level, cube)
+    if uv_da is not None:
+        checks.floating(where, "uv_da", uv_da, (*uv.shape[:3], 2 * uv.shape[3]))
+        uv_da = uv_da.unflatten(3, (-1, 2))
+    bias = 0.0 if mip_level_bias is None else mip_level_bias
+    nearest, blend = filter_mode == "nearest", filter_mode == "linear-mipmap-linear"
+    if cube:
+        return ops.sample_cube(levels, uv, uv_da, nearest=nearest, blend_levels=blend, bias=bias)
+    wrap = _WRAPS[boundary_mode]
+    sampler = ops.Sampler("nearest" if nearest else "bilinear", wrap, wrap, 1, blend_levels=blend)
+    return ops.sample_texture(levels, uv, uv_da, sampler=sampler, bias=bias)
+
+
+def antialias_construct_topology_hash(tri: Tensor) -> Tensor:
+    return ops.opposite_vertices(tri)
+
+
+def antialias(
+    color: Tensor,  # [B, H, W, C]
+    rast: Tensor,
+    pos: Tensor,  # [B, V, 4] or [V, 4]
+    tri: Tensor,
+    topology_hash: Tensor | None = None,
+    pos_gradient_boost: float = 1.0,
+) -> Tensor:
+    checks.floating("antialias", "pos", pos, ("B", "V", 4), ("V", 4))
+    pos = pos if pos.dim() == 3 else pos[None]
+    if pos_gradient_boost != 1 and pos.requires_grad:
+        pos = pos.view_as(pos)
+        pos.register_hook(lambda grad: grad * pos_gradient_boost)
+    return ops.antialias(color, pos, tri, PackedFragments(rast, None), topology_hash)

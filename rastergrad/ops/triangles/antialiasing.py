@@ -1,0 +1,89 @@
+"""Analytic antialiasing of silhouettes (Laine et al., SIGGRAPH Asia 2020)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.triangles import boundaries
+from rastergrad.ops.triangles.coverage import Corner
+from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
+from rastergrad.ops.triangles.pixel_pairs import differing_pairs
+from rastergrad.ops.triangles.rasterization import gather_corners, triangles_at
+from rastergrad.ops.triangles.topology import opposite_vertices
+from rastergrad.ops.triangles.visibility import checked_triangles, corner_rows
+
+
+class Options(NamedTuple):
+    pass
+
+
+def antialias(
+    color: Tensor,  # [B, H, W, C]
+    clip: Tensor,  # [B, V, 4]
+    faces: Tensor,  # [F, 3]
+    fragments: Fragments | PackedFragments,
+    opposite: Tensor | None = None,  # [F, 3] `opposite_vertices(faces)`, to save finding them
+) -> Tensor:  # [B, H, W, C], float32 at least
+    """Blend pixels across silhouettes by where the edge passes between their centres.
+
+    Differentiable in `color`, and through those edges in `clip`. A silhouette is an edge with one
+    face, or with two of which one folds behind. Faces join by index, so split vertices make false
+    silhouettes; surfaces that cut each other, and faces that cover no pixel, make none.
+    """
+    where = "antialias"
+    checks.integer(where, "faces", faces, ("F", 3))
+    if opposite is None:
+        opposite = opposite_vertices(faces)
+    checks.integer(where, "opposite", opposite, faces.shape)
+    clip, faces = checked_triangles(where, clip, faces)
+    checks.index_range_on_cpu(where, "opposite", opposite, clip.shape[1], lowest=-1)
+    face = checked_faces(where, fragments, faces.shape[1]).detach()
+    pixels, depth = face.shape[:3], None
+    if isinstance(fragments, Fragments):
+        depth = checks.geometry(where, "fragments.depth", fragments.depth, pixels).detach()
+    checks.floating(where, "color", color, (*pixels, "C"))
+    checks.shape(where, "clip", clip, (pixels[0], "V", 4), (1, "V", 4))
+    return _antialias(Options(), color, clip, faces, opposite, face, depth)[0]  # type: ignore[no-any-return]
+
+
+def portable(
+    options: Options,
+    color: Tensor,
+    clip: Tensor,
+    faces: Tensor,
+    opposite: Tensor,
+    face: Tensor,
+    depth: Tensor | None,  # None if it is packed in `face`
+) -> Tensors:
+    if depth is None:
+        face, _, depth = unpack(face)
+    pairs = differing_pairs(face)
+    both = [image.take(pixel) for pixel in (pairs.own, pairs.other) for image in (face, depth)]
+    pairs = take(pairs, boundaries.is_nearer(*both).nonzero()[:, 0])
+
+    def overhang(part: slice) -> Tensor:
+        own, _, step = take(pairs, part)
+        a, b, c, pixel = triangles_at(clip, faces, face, own, own)
+        with torch.no_grad():
+            view, own_face = own // face.shape[1:].numel(), face.take(own)
+            rows = corner_rows(opposite.clamp(min=0)[None], view, own_face, clip)
+            far_a, far_b, far_c = (Corner(*corner) for corner in gather_corners(clip, rows))
+            none = (take(opposite, own_face) < 0).unbind(1)
+            silhouettes = boundaries.silhouette_bits(a, b, c, far_a, far_b, far_c, *none)
+        return torch.stack(
+            boundaries.overhang(boundaries.facet(a, b, c, pixel), silhouettes, step), 1
+        )
+
+    found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)))
+    counted = found[:, 1].nonzero()[:, 0]
+    pairs, amount = take(pairs, counted), take(found[:, 0], counted)
+    rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
+    change = amount[:, None] * (take(rows, pairs.own) - take(rows, pairs.other))
+    return (rows.index_add(0, pairs.other.where(amount > 0, pairs.own), change).view(color.shape),)
+
+
+_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", keeps=(1,))
