@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -68,6 +70,16 @@ def test_nothing_to_draw(device, k):
     results = outputs_and_gradients(lambda f, a: ops.composite(f, point, a), inputs, device)
     assert results[0].shape == (1, 2, 3, 3)
     assert not any(result.any() for result in results)
+
+
+def test_a_point_past_the_end_trips_an_assertion_on_the_device(cuda):
+    program = (
+        "import torch, rastergrad; alphas = torch.rand(1, 2, 2, 2).cuda();"
+        "rastergrad.ops.composite(torch.rand(3, 3).cuda(), alphas.int() + 3, alphas).cpu()"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "a fragment's point is out of range" in result.stdout + result.stderr
 
 
 def test_bad_arguments():

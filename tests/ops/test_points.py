@@ -96,8 +96,10 @@ def test_at_equal_depth_the_lower_index_comes_first(device, radius):
     assert ops.rasterize_points(clip, radius, (5, 5), 5).point[0, 2, 2].tolist() == [5, 1, 2, 4, 0]
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(30_000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("each", [False, True], ids=["one radius", "radii"])
+@pytest.mark.parametrize(
+    ("count", "each"),
+    [(30_000, True), (1000, False), pytest.param(30_000, False, marks=pytest.mark.slow)],
+)
 def test_crowding(device, count, each):
     size, positions = (128, 128), 70 + 3 * torch.rand(count, 2)
     positions[-1], depths = 71.5, torch.linspace(0.9, -0.9, count)

@@ -45,7 +45,7 @@ def backward(
     features, point, alphas = inputs
     padded, grad_alphas = padded_like(features), empty_if(needed[2], alphas)
     programs, sizes, constants = _layout(options, features, point)
-    lights = empty_if(options.mode == "alpha", alphas)
+    lights = alphas.new_empty(alphas.numel()) if options.mode == "alpha" else None
     (grad_features,) = launch_scatter(
         _composite_backward,
         programs,

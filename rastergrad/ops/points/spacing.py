@@ -45,12 +45,13 @@ def _curve_codes(points: Tensor, shift: float) -> Tensor:  # [P] int64
     # The curve spans the bulk of the cloud many times over, but no stray point can stretch it.
     sample = points[:: -(-len(points) // 4096)]
     middle = sample.median(0).values
-    reach = 256 * (sample - middle).abs().amax(1).quantile(0.9).clamp(min=1e-30)
+    distances = (sample - middle).abs().amax(1)
+    reach = 256 * distances.where(distances > 0, math.nan).nanquantile(0.9).nan_to_num(1.0)
     unit = (points - middle) / reach + (0.3 + shift)
     cells = (unit * 2**_BITS).clamp(0, 2**_BITS - 1).long()
     for step, mask in _SPREAD_MASKS.items():
         cells = (cells | cells << step) & mask
-    return (cells << torch.arange(3, device=cells.device)).sum(1)
+    return torch.sum(cells << torch.arange(3, device=cells.device), 1)
 
 
 def _spacing_along(points: Tensor) -> Tensor:  # [P]

@@ -155,4 +155,4 @@ def _nearest_seen(
     ).int()
 
 
-_splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", keeps=(4, 5, 6, 7))
+_splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", keeps=(4, 5, 6))

@@ -58,12 +58,11 @@ def forward(options: Options, clip: Tensor, *others: Any) -> Tensors:
     shape, features = (len(clip), *options.coverage.frame[:2]), others[3]
     bins = bin_points(options.coverage, Geometry(clip, *others[:3]))
     color, alpha = clip.new_empty(*shape, features.shape[-1]), clip.new_empty(*shape, 1)
-    depth, ends = clip.new_empty(shape), clip.new_empty(*shape, 3)
-    point = clip.new_empty(shape, dtype=torch.int32)
-    last = torch.empty_like(point)
+    depth, ends = clip.new_empty(*shape), clip.new_empty(*shape, 4)
+    point = clip.new_empty(*shape, dtype=torch.int32)
     programs, arguments, constants = _layout(options, clip, *others)
-    _splat(programs, color, alpha, depth, point, ends, last, *bins, *arguments, **constants)
-    return color, alpha, depth, point, ends, last, *bins
+    _splat(programs, color, alpha, depth, point, ends, *bins, *arguments, **constants)
+    return color, alpha, depth, point, ends, *bins
 
 
 def backward(
@@ -143,8 +142,7 @@ def _splat(
     out_alpha: Pointer,
     out_depth: Pointer,
     out_point: Pointer,
-    out_ends: Pointer,  # [B, H, W, 3] the light that passes, and the sums of z and of w
-    out_last: Pointer,  # [B, H, W] the last entry that was blended, or -1
+    out_ends: Pointer,  # [B, H, W, 4] light passed, sums of z and w, and the last entry's bits
     entries: Pointer,
     spans: Pointer,
     clip: Pointer,
@@ -210,8 +208,8 @@ def _splat(
             tl.store(out_alpha + tile.index, total, tile.inside)
             tl.store(out_depth + tile.index, depth, tile.inside)
             tl.store(out_point + tile.index, nearest, tile.inside)
-            tl.store(out_last + tile.index, last, tile.inside)
-            store_rows(out_ends, tile.index, stack4(light, z, w, zero), last >= 0, 3)
+            ends = stack4(light, z, w, (last + 1).to(tl.float32, bitcast=True))
+            store_rows(out_ends, tile.index, ends, tile.inside, 4)
 
 
 @exact_kernel
@@ -224,7 +222,6 @@ def _splat_backward(
     grad_alpha: Pointer,
     grad_depth: Pointer,
     ends: Pointer,
-    last_entries: Pointer,
     entries: Pointer,
     spans: Pointer,
     clip: Pointer,
@@ -253,12 +250,12 @@ def _splat_backward(
     cloud = Cloud(clip, radii, count, radii_stride, radius, Frame(height, width, perspective))
     opacities = Opacities(each_opacity, opacity_stride, opacity)
     tile = pixel_tile(height, width, TILE)
-    last = tl.load(last_entries + tile.index, tile.inside, other=-1)
+    passed, z, w, bits = unstack4(load_rows(ends, tile.index, tile.inside, 4))
+    last = bits.to(tl.int32, bitcast=True) - 1  # entry that was blended
     if tl.max(last) < 0:
         return
     start, _ = tile_span(spans, tile, cloud.frame, TILE)
     near = depth_bound(near_map, near_stride, tile, cloud.frame, float("-inf"))
-    passed, z, w, _ = unstack4(load_rows(ends, tile.index, last >= 0, 3))
     inverse_w = 1 / tl.where(w > 0, w, 1.0)
     # The loss is linear in each group of channels, so each walk adds its own part of all gradients.
     for channel in range(0, max(CHANNELS, 1), LANES):
