@@ -155,3 +155,34 @@ def test_exr(data, name, shape, means):
     assert image.shape == shape
     found = image[..., :3].reshape(-1, len(means)).double().mean(0)
     assert found.tolist() == pytest.approx(means, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "colored"),
+    [
+        ("points/bottles_rgbd.ply", 241_407, True),
+        ("points/banana_mvs.ply", 123_036, True),
+        ("points/lidar_scan.ply", 69_792, False),
+        ("formats/ply/points_bin.ply", 5, False),
+    ],
+)
+def test_points(data, name, count, colored):
+    cloud = rg.load_points(data / name)
+    assert cloud.positions.shape == (count, 3)
+    assert bool(cloud.features.std() > 0.01) == colored
+
+
+@pytest.mark.parametrize("source", ["", "transforms.json", "sparse/0"])
+@pytest.mark.parametrize(
+    ("name", "count", "point", "pixel"),
+    [
+        ("banana", 16, (-0.3, 2.1, 1.9), (546.623, 432.986)),
+        ("buddha", 13, (0.1, -0.2, 2.4), (688.304, 488.843)),
+    ],
+)
+def test_captures(data, source, name, count, point, pixel):
+    capture = rg.load_capture(data / "captures" / name / source)
+    assert len(capture.cameras) == count
+    assert capture.views[0].project(torch.tensor([point]))[0].tolist() == pytest.approx(
+        pixel, abs=1e-3
+    )

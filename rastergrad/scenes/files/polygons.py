@@ -18,8 +18,7 @@ def triangulate(
         blades = np.cross(rings[:, 1:-1], rings[:, 2:])
         normals = blades.sum(1)
         fans_out = ((blades * normals[:, None]).sum(-1) >= 0).all(1)
-        fan = np.arange(size - 2)[:, None] * [0, 1, 1] + [0, 1, 2]
-        pieces.append((first[fans_out, None, None] + fan).reshape(-1, 3))
+        pieces.append((first[fans_out, None, None] + _fan(size)).reshape(-1, 3))
         pieces += [first[k] + _clip_ears(rings[k], normals[k]) for k in np.flatnonzero(~fans_out)]
     triangles = np.concatenate(pieces)
     polygons = np.searchsorted(starts, triangles[:, 0], side="right") - 1
@@ -30,8 +29,18 @@ def triangulate(
 def _clip_ears(ring: np.ndarray, normal: np.ndarray) -> np.ndarray:
     from mapbox_earcut import triangulate_float64
 
-    flat = np.ascontiguousarray(np.delete(ring, np.abs(normal).argmax(), 1))
+    plane = np.linalg.svd(normal[None])[2][1:]
+    flat = ring @ plane.T
     ears = triangulate_float64(flat, np.array([len(ring)], np.uint32))
     triangles = ears.reshape(-1, 3).astype(np.int64)
     a, b, c = ring[triangles.T]
-    return triangles if np.cross(b - a, c - a).sum(0) @ normal >= 0 else triangles[:, ::-1]
+    covered = np.cross(b - a, c - a).sum(0)
+    if covered @ normal < 0:
+        triangles, covered = triangles[:, ::-1], -covered
+    # A polygon that is bent or crosses itself can lose triangles in the plane.
+    whole = np.linalg.norm(covered - normal) <= 1e-6 * np.linalg.norm(normal)
+    return triangles if whole else _fan(len(ring))
+
+
+def _fan(size: int) -> np.ndarray:  # [size - 2, 3]
+    return np.arange(size - 2)[:, None] * [0, 1, 1] + [0, 1, 2]

@@ -1,0 +1,172 @@
+"""Cameras, lenses, photos and masks as the tools write them."""
+
+import json
+import math
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import rastergrad as rg
+from rastergrad.scenes.files.lenses import MODELS
+
+POINT = torch.tensor([[0.3, -0.2, 2.0]])
+OPENGL_POSE = np.diag([1.0, -1, -1, 1]).tolist()  # of an OpenCV camera at the origin
+
+
+def colmap_text(folder, camera="PINHOLE 40 30 50 50 20 15", names=("a.png",), size=(30, 40)):
+    (folder / "sparse/0").mkdir(parents=True)
+    (folder / "sparse/0/cameras.txt").write_text(f"\ufeff# cameras\r\n1 {camera}\r\n", "utf-8")
+    lines = [
+        f"{k} 1 0 0 0 0 0 0 1 {name}\n" + "1.5 2.5 -1 " * 4 * k for k, name in enumerate(names)
+    ]
+    (folder / "sparse/0/images.txt").write_text("\n".join(lines))
+    for name in names:
+        rg.write_image(folder / "images" / name, torch.full((*size, 3), 0.5))
+    return folder
+
+
+def transforms(folder, frame, name="transforms.json", **settings):
+    frames = [{"transform_matrix": OPENGL_POSE, **frame}]
+    (folder / name).write_text(json.dumps({**settings, "frames": frames}))
+    return folder
+
+
+@pytest.mark.parametrize("form", ["text", "binary"])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_lens_model_projects_as_in_colmap(tmp_path, model, form):
+    pycolmap = pytest.importorskip("pycolmap")
+    camera = pycolmap.Camera.create_from_model_name(1, model, 50.0, 40, 30)
+    camera.params = camera.params + 0.1 * torch.rand(len(camera.params)).numpy()
+    reconstruction = pycolmap.Reconstruction()
+    reconstruction.add_camera_with_trivial_rig(camera)
+    pose = pycolmap.Rigid3d(pycolmap.Rotation3d([0.1, -0.2, 0.3]), [0.1, 0.2, 0.3])
+    image = pycolmap.Image(name="a.png", keypoints=np.ones((3, 2)), camera_id=1, image_id=1)
+    reconstruction.add_image_with_trivial_frame(image, pose)
+    getattr(reconstruction, f"write_{form}")(tmp_path)
+    rg.write_image(tmp_path / "images/a.png", torch.rand(30, 40, 3))
+    points = torch.rand(20, 3).double() * 2 + torch.tensor([-1, -1, 2])
+    (view,) = rg.load_capture(tmp_path).views
+    np.testing.assert_allclose(
+        view.project(points), camera.img_from_cam(pose * points.numpy()), atol=1e-6
+    )
+
+
+def test_photos_come_undistorted(tmp_path):
+    colmap_text(tmp_path, "SIMPLE_RADIAL 40 30 25 20 15 0.3")
+    rows, columns = torch.meshgrid(torch.arange(30) + 0.5, torch.arange(40) + 0.5, indexing="ij")
+    ramp = torch.stack([columns / 40, rows / 30, rows * 0], -1)
+    rg.write_image(tmp_path / "images/a.png", ramp, linear=False)
+    (photo,) = rg.load_capture(tmp_path).photos()
+    x, y = (34.5 - 20) / 25, (20.5 - 15) / 25
+    scale = 1 + 0.3 * (x * x + y * y)
+    expected = [(20 + 25 * x * scale) / 40, (15 + 25 * y * scale) / 30]
+    assert rg.linear_to_srgb(photo[20, 34, :2]).tolist() == pytest.approx(expected, abs=4e-3)
+    assert (photo[20, 34, 3], photo[0, 0, 3]) == (1, 0)
+
+
+def test_photos_larger_than_their_camera(tmp_path):
+    names = "b c.png", "a/1.png", "c.png"
+    capture = rg.load_capture(colmap_text(tmp_path, names=names, size=(90, 120)))
+    assert [view.name for view in capture.views] == sorted(names)
+    assert capture.views[0].project(POINT)[0].tolist() == pytest.approx([82.5, 30])
+
+
+@pytest.mark.parametrize(("camera", "size"), [("40 30", (30, 40)), ("30 40", (40, 30))])
+def test_exif_rotation_applies_only_if_the_camera_has_it(tmp_path, camera, size):
+    colmap_text(tmp_path, f"SIMPLE_PINHOLE {camera} 50 20 15", ["a.jpg"])
+    pixels, exif = np.zeros((30, 40, 3), np.uint8), Image.Exif()
+    pixels[:10, :10], exif[0x0112] = 255, 6
+    Image.fromarray(pixels).save(tmp_path / "images/a.jpg", exif=exif)
+    (photo,) = rg.load_capture(tmp_path).photos()
+    assert photo.shape[:2] == size
+    assert photo[2, 2 if size == (30, 40) else -3, 0] > 0.9
+
+
+def test_blender_transforms_with_alpha(tmp_path):
+    image = torch.ones(30, 40, 4)
+    image[:, 20:, 3] = 0
+    rg.write_image(tmp_path / "train/r_0.png", image)
+    frame = {"file_path": "./train/r_0"}
+    capture = rg.load_capture(
+        transforms(tmp_path, frame, "transforms_train.json", camera_angle_x=2 * math.atan(0.4))
+    )
+    assert capture.views[0].project(POINT)[0].tolist() == pytest.approx([27.5, 10])
+    torch.testing.assert_close(capture.photos()[0, ..., 3], image[..., 3])
+
+
+@pytest.mark.parametrize("fisheye", [{"camera_model": "OPENCV_FISHEYE"}, {"is_fisheye": True}])
+def test_per_frame_intrinsics_fisheye_and_mask(tmp_path, fisheye):
+    rg.write_image(tmp_path / "images/a.exr", torch.full((30, 40, 3), 2.0))
+    rg.write_image(
+        tmp_path / "masks/a.png", (torch.arange(30) < 15).float()[:, None].expand(30, 40)
+    )
+    frame = {"file_path": "images\\a.exr", "mask_path": "masks/a.png", "fl_x": 50, "fl_y": 50}
+    capture = rg.load_capture(
+        transforms(tmp_path, frame, fl_x=1, w=40.0, h=30.0, k1=0.1, **fisheye)
+    )
+    angle = math.atan(0.5)
+    pixel = capture.views[0].project(torch.tensor([[1.0, 0, 2]]))[0]
+    assert pixel.tolist() == pytest.approx([20 + 50 * angle * (1 + 0.1 * angle**2), 15])
+    photo = capture.photos()[0]
+    assert photo[5, 20].tolist() == pytest.approx([2, 2, 2, 1], rel=1e-4)
+    assert photo[25, 20, 3] == 0
+
+
+@pytest.mark.parametrize(("name", "white"), [("a.jpg.png", 255), ("a.PNG", 1)])
+def test_masks_from_a_folder(tmp_path, name, white):
+    colmap_text(tmp_path, names=["a.jpg"])
+    mask = np.zeros((30, 40), np.uint8)
+    mask[:, :10] = white
+    (tmp_path / "m").mkdir()
+    Image.fromarray(mask).save(tmp_path / "m" / name)
+    found = rg.load_capture(tmp_path, masks=tmp_path / "m").photos()[0, ..., 3]
+    torch.testing.assert_close(found, torch.from_numpy(mask > 0).float())
+    with pytest.raises(rg.FileError, match="sparse: holds no mask"):
+        rg.load_capture(tmp_path, masks=tmp_path / "sparse")
+
+
+def test_missing_and_misshapen_photos_are_skipped_aloud(tmp_path):
+    colmap_text(tmp_path, names=["a.png", "b.png", "c.png"])
+    (tmp_path / "images/b.png").unlink()
+    rg.write_image(tmp_path / "images/c.png", torch.rand(30, 30, 3))
+    with pytest.warns(UserWarning, match="is skipped"):
+        capture = rg.load_capture(tmp_path)
+    assert "does not exist" in capture.skipped["b.png"]
+    assert "30×30" in capture.skipped["c.png"]
+    (tmp_path / "images/a.png").unlink()
+    with pytest.raises(rg.FileError, match=r"no photo can be used: .*a\.png does not exist"):
+        rg.load_capture(tmp_path)
+
+
+CAMERA = struct.pack("<QIIQQ3d", 1, 1, 0, 40, 30, 50, 20, 15)
+IMAGE = struct.pack("<I7dI", 1, 1, 0, 0, 0, 0, 0, 0, 1) + b"a.png\0"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "neither transforms.json nor a COLMAP model"),
+        ({"transforms.json": b'{"frames": [{'}, "transforms.json: truncated"),
+        ({"transforms.json": b"{}"}, "transforms.json: 'frames' is missing"),
+        ({"cameras.bin": CAMERA[:-4], "images.bin": b""}, "cameras.bin: truncated"),
+        ({"cameras.bin": CAMERA, "images.bin": struct.pack("<Q", 2**60)}, "images.bin: truncated"),
+        (
+            {
+                "cameras.bin": CAMERA,
+                "images.bin": struct.pack("<Q", 1) + IMAGE + struct.pack("<Q", 2**60),
+            },
+            "images.bin: .*cannot hold",
+        ),
+        ({"cameras.txt": b"1 PINHOLE 40 30 50", "images.txt": b""}, "cameras.txt: .*4 parameters"),
+        ({"cameras.txt": b"", "images.txt": b"1 1 0 0 0 0 0 0 7 a"}, "images.txt: .*camera 7"),
+        ({"cameras.txt": b"1 EQUIRECTANGULAR 4 2 4 2", "images.txt": b""}, "not supported"),
+    ],
+)
+def test_bad_capture_names_the_file_and_the_cause(tmp_path, files, message):
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(rg.FileError, match=message):
+        rg.load_capture(tmp_path)
