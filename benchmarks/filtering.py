@@ -34,7 +34,9 @@ def floor(roll: float, size: tuple[int, int], sampler: ops.Sampler) -> Tensor:  
         (0.03, 0.0, 1.0), (0.03, 5.0, 0.0), up=(sine, 0.0, cosine), size=size, fov=13.0
     )
     clip = camera.project(vertices)
-    return ops.rasterize_textured(clip, faces, size, texture, uv / 2, sampler=sampler).color[0, ..., 0]
+    return ops.rasterize_textured(clip, faces, size, texture, uv / 2, sampler=sampler).color[
+        0, ..., 0
+    ]
 
 
 def supersampled(roll: float, size: tuple[int, int]) -> Tensor:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import rastergrad
 from benchmarks.contest import Contest, Step, assert_alike, installed, random_like
-from benchmarks.workloads import MeshCase, mesh_case
+from benchmarks.workloads import MeshCase, mesh_case, project
 from rastergrad import ops
+from rastergrad.compat import nvdiffrast as drop_in
 
 nvdiffrast, drtk = installed("nvdiffrast.torch"), installed("drtk")
 DRTK_LEVELS = 11  # it drops any more
@@ -101,21 +104,40 @@ def _our_step(case: MeshCase, upstream: Tensor, anisotropy: int) -> Sequence[Ten
     return image.color, *torch.autograd.grad(image.color, case.texture, upstream)
 
 
-def _nvdiffrast_step(context: object, case: MeshCase, upstream: Tensor) -> Sequence[Tensor]:
-    rast, rast_db = nvdiffrast.rasterize(context, case.clip, case.faces, case.size)
-    uv, uv_da = nvdiffrast.interpolate(case.uv[None], rast, case.faces, rast_db, "all")
-    color = nvdiffrast.texture(case.texture[None], uv, uv_da) * (rast[..., 3:] > 0)
-    return color, *torch.autograd.grad(color, case.texture, upstream)
+def _nvdiffrast_step(
+    dr: ModuleType, case: MeshCase, upstream: Tensor, silhouettes: bool = False
+) -> Step:
+    """The step as it is written for nvdiffrast, run on `dr`."""
+    context = dr.RasterizeCudaContext()
+    topology = dr.antialias_construct_topology_hash(case.faces) if silhouettes else None
+    clip = case.clip.detach().requires_grad_(silhouettes)
+    leaves = [case.texture, clip] if silhouettes else [case.texture]
+
+    def step() -> Sequence[Tensor]:
+        rast, rast_db = dr.rasterize(context, clip, case.faces, case.size)
+        uv, uv_da = dr.interpolate(case.uv[None], rast, case.faces, rast_db, "all")
+        color = dr.texture(case.texture[None], uv, uv_da) * (rast[..., 3:] > 0)
+        if silhouettes:
+            color = dr.antialias(color, rast, clip, case.faces, topology)
+        return color, *torch.autograd.grad(color, leaves, upstream)
+
+    return step
 
 
-def texture_step(workload: str, device: str, anisotropy: int = 1) -> Contest:
+def _step_inputs(
+    workload: str, device: str, silhouettes: bool
+) -> tuple[MeshCase, Tensor, dict[str, Step]]:
+    """The case, an upstream gradient, and the peer."""
     case = mesh_case(workload, device)
     case.texture.requires_grad_()
     upstream = random_like(len(case.clip), *case.size, 3, device=device)
-    peers: dict[str, Step] = {}
-    if nvdiffrast and device == "cuda":
-        context = nvdiffrast.RasterizeCudaContext()
-        peers["nvdiffrast"] = partial(_nvdiffrast_step, context, case, upstream)
+    if nvdiffrast is None or device != "cuda":
+        return case, upstream, {}
+    return case, upstream, {"nvdiffrast": _nvdiffrast_step(nvdiffrast, case, upstream, silhouettes)}
+
+
+def texture_step(workload: str, device: str, anisotropy: int = 1) -> Contest:
+    case, upstream, peers = _step_inputs(workload, device, silhouettes=False)
 
     def check(peer: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
         # The peer has no anisotropy, so it is our trilinear step that must match it.
@@ -141,10 +163,49 @@ def texture_step_graph(workload: str, device: str) -> Contest:
     return contest._replace(ours=replay)
 
 
+def geometry_step(workload: str, device: str) -> Contest:
+    """Ours starts from world space and a `Camera`; the peer is spared the projection."""
+    case, upstream, peers = _step_inputs(workload, device, silhouettes=True)
+    height, width = case.size
+    basis = project(torch.eye(4, 3), len(case.clip), width / height).to(device)
+    clip_from_world = torch.cat([basis[:, :3] - basis[:, 3:], basis[:, 3:]], 1).mT
+    pose = F.pad(clip_from_world[:, [0, 1, 3]], (0, 0, 0, 1))
+    pose[:, 3, 3] = 1
+    half = pose.new_tensor([[width / 2, height / 2]])
+    cameras = rastergrad.Camera(pose, half, half, case.size, near=0.1, far=50.0)
+    texture = rastergrad.Texture(case.texture, anisotropy=1)
+    mesh = rastergrad.Mesh(case.vertices.requires_grad_(), case.faces, uv=case.uv, texture=texture)
+    renderer = rastergrad.TextureRenderer()
+
+    def ours() -> Sequence[Tensor]:
+        color = renderer(mesh, cameras).color
+        return color, *torch.autograd.grad(color, [case.texture, case.vertices], upstream)
+
+    def check(peer: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+        # The peer blends across silhouettes, and so estimates their gradient in another way.
+        assert_alike(ours[0], theirs[0], 0.1)
+        assert_alike(ours[1], theirs[1], 0.1)
+        assert_alike(ours[2], (theirs[2] @ clip_from_world[..., :3]).sum(0), 0.5)
+
+    return Contest(ours, peers, check)
+
+
+def dropin_step(workload: str, device: str) -> Contest:
+    case, upstream, peers = _step_inputs(workload, device, silhouettes=True)
+
+    def check(peer: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+        for mine, other, tolerance in zip(ours, theirs, (0.03, 0.05, 0.5), strict=True):
+            assert_alike(mine, other, tolerance)
+
+    return Contest(_nvdiffrast_step(drop_in, case, upstream, silhouettes=True), peers, check)
+
+
 TASKS = {
     "rasterize": rasterize,
     "lookup_aniso8": lookup_aniso8,
     "texture_step": texture_step,
     "texture_step_graph": texture_step_graph,
     "texture_step_aniso8": partial(texture_step, anisotropy=8),
+    "geometry_step": geometry_step,
+    "dropin_step": dropin_step,
 }

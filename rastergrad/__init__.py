@@ -2,10 +2,20 @@
 
 from rastergrad import ops
 from rastergrad.render.camera import Camera
+from rastergrad.render.environment import Environment
+from rastergrad.render.lights import (
+    AmbientLight,
+    DirectionalLight,
+    PointLight,
+    SphericalHarmonicLight,
+    Surface,
+)
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.point_renderer import PointRenderer
+from rastergrad.render.pose import Pose
 from rastergrad.render.rendering import Rendering
+from rastergrad.render.shapes import sphere
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.texture_renderer import TextureRenderer
 from rastergrad.scenes.files.captures import Capture, load_capture
@@ -16,28 +26,42 @@ from rastergrad.scenes.files.points import load_points, save_points
 from rastergrad.scenes.files.srgb import linear_to_srgb, srgb_to_linear
 from rastergrad.scenes.fitting.fit import fit_texture
 from rastergrad.scenes.fitting.results import TextureFit
+from rastergrad.scenes.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
+from rastergrad.scenes.scene import Scene
 
 __all__ = [
+    "AmbientLight",
     "Camera",
     "Capture",
+    "DirectionalLight",
+    "Environment",
     "FileError",
     "Material",
     "Mesh",
     "PointCloud",
+    "PointLight",
     "PointRenderer",
+    "Pose",
     "Rendering",
+    "Scene",
+    "SphericalHarmonicLight",
+    "Surface",
     "Texture",
     "TextureFit",
     "TextureRenderer",
     "fit_texture",
+    "laplacian_loss",
     "linear_to_srgb",
     "load_capture",
     "load_mesh",
     "load_points",
+    "normal_consistency_loss",
     "ops",
     "read_image",
     "save_mesh",
     "save_points",
+    "smooth_steps",
+    "sphere",
     "srgb_to_linear",
     "write_image",
 ]

@@ -22,14 +22,22 @@ def _prepare_interpreter():
     # Checking each integer operation for overflow is off on the GPU too.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    # It patches the language again at each call of a Triton function, though the launch has.
-    patching_call = interpreter.InterpretedFunction.__call__
+    # It patches the language again at each call of a Triton function, though once will do.
+    patch_language, patched = interpreter._patch_lang, set()
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
 
     def call(self, *args, **kwargs):
-        if self.fn.__module__.startswith("rastergrad."):
-            return self.rewrite()(*args, **kwargs)
-        return patching_call(self, *args, **kwargs)
+        module = self.fn.__module__
+        if not module.startswith("rastergrad.") and module not in patched:
+            patch_language(self.fn)
+            patched.add(module)
+        return self.rewrite()(*args, **kwargs)
 
+    interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call
 
 

@@ -220,9 +220,18 @@ class Camera:
         focal, center = _scaled(self.focal, *ratios), _scaled(self.center, *ratios)
         return replace(self, focal=focal, center=center, size=size)
 
+    def supersampled(self, factor: int) -> "Camera":
+        """The same views with `factor` × `factor` pixels in place of each."""
+        if not isinstance(factor, int) or factor < 1:
+            raise ValueError(f"render: supersample must be a positive integer, got {factor!r}")
+        return self if factor == 1 else self.resized((factor * self.size[0], factor * self.size[1]))
+
     @property
     def world_from_camera(self) -> Tensor:  # [B, 4, 4]
-        return torch.linalg.inv_ex(self.camera_from_world).inverse  # type: ignore[no-any-return]
+        rows, translation = self.camera_from_world[:, :3].split([3, 1], 2)
+        cofactors = torch.linalg.cross(rows.roll(-1, 1), rows.roll(1, 1))
+        columns = cofactors / (rows[:, :1] * cofactors[:, :1]).sum(2, keepdim=True)
+        return rigid_transform(columns.mT, -(columns * translation).sum(1))
 
     @property
     def position(self) -> Tensor:  # [B, 3]
@@ -237,8 +246,9 @@ class Camera:
         else:
             z, w = forward * _ORTHOGRAPHIC_Z_SCALE, constant
         x, y = torch.addcmul(self.focal[..., None] * xy, self.center[..., None], w).split(1, 1)
-        height, width = self.size
-        return torch.cat([x * (2 / width) - w, y * (2 / height) - w, z, w], 1)
+        (height, width), minus_w = self.size, -w
+        x, y = minus_w.add(x, alpha=2 / width), minus_w.add(y, alpha=2 / height)
+        return torch.cat([x, y, z, w], 1)
 
     @property
     def depth_bounds(self) -> tuple[float, float]:
@@ -250,6 +260,23 @@ class Camera:
     def project(self, points: Tensor) -> Tensor:
         """World points [V, 3] or [B, V, 3] in clip space, [B, V, 4]."""
         return ops.transform_points(self.clip_from_world, points)
+
+    def rays(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 3], [B, H, W, 3, 2]
+        """World directions through the pixels, one unit deep, and their change per column and row."""
+        axes = self.world_from_camera[:, None, None, :3, :3]
+        steps = axes[..., :2] / self.focal[:, None, None, None] * (self.projection == "perspective")
+        y, x = (
+            torch.arange(side, dtype=axes.dtype, device=axes.device) + 0.5 for side in self.size
+        )
+        center = self.center[:, None, None]
+        across = (x[:, None] - center[..., :1]) * steps[..., 0]
+        directions = axes[..., 2] + across + (y[:, None, None] - center[..., 1:]) * steps[..., 1]
+        return directions, steps.expand(-1, *self.size, -1, -1)
+
+    def pixel_size(self, points: Tensor) -> Tensor:  # [V, 3] or [B, V, 3] -> [B, V]
+        """The side of a square as large as a pixel, in world units at the depth of each point."""
+        w = self.project(points)[..., 3].nan_to_num(0.0)
+        return w / (self.focal[:, :1] * self.focal[:, 1:]).abs().sqrt()
 
     def view_depth(self, clip_depth: Tensor) -> Tensor:
         """The distance along the optical axis for clip z/w; 0 for infinity, which is "empty"."""

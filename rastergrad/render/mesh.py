@@ -18,7 +18,8 @@ class Mesh(nn.Module):
 
     Give one `texture`, or `materials` with each face's index among them. With neither, the mesh
     shows its `colors`, or else grey. Textures and `colors` are trainable. Geometry is frozen until
-    `mesh.vertices.requires_grad_()`. `uv_faces` defaults to `faces`.
+    `mesh.vertices.requires_grad_()`. `uv_faces` defaults to `faces`. Normals blend across the
+    vertices that faces share, unless `smooth` is false.
     """
 
     vertices: Tensor  # [V, 3], or [B, V, 3] with one shape for each view
@@ -39,8 +40,10 @@ class Mesh(nn.Module):
         materials: Sequence[Material] | None = None,
         face_materials: Tensor | None = None,
         colors: Tensor | None = None,
+        smooth: bool = True,
     ) -> None:
         super().__init__()
+        self.smooth = smooth
         vertices = checks.geometry("Mesh", "vertices", vertices, ("V", 3), ("B", "V", 3))
         hold(self, "vertices", vertices, trainable=False)
         self._hold_indices("faces", faces, ("F", 3), vertices.shape[-2])
@@ -125,9 +128,9 @@ class Mesh(nn.Module):
             raise ValueError(
                 f"Mesh: textures and colors must have one channel count, got {sorted(channels)}"
             )
-        images = [m.image for m in self.modules() if isinstance(m, Texture)]
-        if self.uv is None and any(image.shape[-3:-1] != (1, 1) for image in images):
-            raise ValueError("Mesh: a texture larger than 1×1 needs uv, got None")
+        textures = [module for module in self.modules() if isinstance(module, Texture)]
+        if self.uv is None and not all(texture.is_constant for texture in textures):
+            raise ValueError("Mesh: a texture that is not one constant texel needs uv, got None")
 
 
 def bounding_box(points: Tensor) -> Tensor:
@@ -135,3 +138,27 @@ def bounding_box(points: Tensor) -> Tensor:
     points = points.detach().reshape(-1, 3)
     points = points[points.isfinite().all(1)]
     return torch.stack(points.aminmax(dim=0)) if len(points) else points.new_zeros(2, 3)
+
+
+def _area_vectors(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., F, 3]
+    """Zero for a face with a corner that is not finite, which must not spoil its neighbours."""
+    corners = vertices.index_select(-2, faces.flatten()).unflatten(-2, (-1, 3))
+    a, b, c = corners.where(corners.isfinite().all(-1, True).all(-2, True), 0.0).unbind(-2)
+    return torch.linalg.cross(b - a, c - a)  # type: ignore[no-any-return]
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    """Zero vectors stay so, with no gradient. Small ones, as of small faces, are still scaled."""
+    length = vectors.norm(dim=-1, keepdim=True)
+    return vectors / length.where(length > 0, torch.inf)
+
+
+def face_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., V, 3] -> [..., F, 3]
+    """Unit normals, on the side where the corners run counter-clockwise."""
+    return _unit(_area_vectors(vertices, faces))
+
+
+def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., V, 3] -> [..., V, 3]
+    """Unit normals, the mean of those of the faces around each vertex, weighted by area."""
+    at_corners = _area_vectors(vertices, faces).repeat_interleave(3, -2)
+    return _unit(torch.zeros_like(vertices).index_add(-2, faces.flatten(), at_corners))

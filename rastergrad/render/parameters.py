@@ -1,6 +1,13 @@
 """How the scene's modules hold the tensors that they are given."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
+
+
+def as_floats(values: Tensor | Sequence[float] | float) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float32)
 
 
 def hold(module: nn.Module, name: str, tensor: Tensor | None, *, trainable: bool) -> None:

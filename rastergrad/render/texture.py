@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.parameters import hold
+from rastergrad.render.parameters import as_floats, hold
 
 
 class Texture(nn.Module):
@@ -40,12 +39,17 @@ class Texture(nn.Module):
     @classmethod
     def constant(cls, color: Sequence[float] | Tensor, size: tuple[int, int] = (1, 1)) -> "Texture":
         """A texture of `size` (height, width) that is `color` [C] everywhere."""
-        color = color if isinstance(color, Tensor) else torch.tensor(color, dtype=torch.float32)
-        return cls(color.repeat(*size, 1))
+        return cls(as_floats(color).repeat(*size, 1))
 
     @property
     def channels(self) -> int:
         return self.image.shape[-1]
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is one texel that every lookup gives."""
+        wraps = self.sampler.wrap_u, self.sampler.wrap_v
+        return self.image.shape[:-1].numel() == 1 and "zeros" not in wraps
 
     def forward(
         self,
@@ -66,8 +70,12 @@ class Material(nn.Module):
     """What a face is made of: a colour, and optionally a one-channel opacity.
 
     Colour is not premultiplied here. A material that is not `double_sided` is seen only from the
-    side on which its corners run counter-clockwise.
+    side on which its corners run counter-clockwise. Under lights, `specular` is the strength of its
+    highlights and `shininess` their Blinn-Phong exponent; both are frozen at first.
     """
+
+    specular: Tensor  # []
+    shininess: Tensor  # []
 
     def __init__(
         self,
@@ -75,6 +83,8 @@ class Material(nn.Module):
         *,
         opacity: Texture | None = None,
         double_sided: bool = True,
+        specular: Tensor | float = 0.0,
+        shininess: Tensor | float = 32.0,
         name: str = "",
     ) -> None:
         super().__init__()
@@ -82,6 +92,9 @@ class Material(nn.Module):
             raise ValueError(f"Material: opacity must have 1 channel, got {opacity.channels}")
         self.texture, self.opacity = texture, opacity
         self.double_sided, self.name = double_sided, name
+        for field, value in ("specular", specular), ("shininess", shininess):
+            value = checks.geometry("Material", field, as_floats(value), ())
+            hold(self, field, value.to(texture.image.device), trainable=False)
 
     def extra_repr(self) -> str:
         return f"name={self.name!r}, double_sided={self.double_sided}"

@@ -45,4 +45,36 @@ def transform_points(device, scale):
     return ops.transform_points, [torch.randn(2, 4, 4), torch.randn(5 * scale, 3)]
 
 
-EXERCISES = [rasterize, interpolate, sample_texture, rasterize_textured, transform_points]
+def sample_cube(device, scale):
+    directions = torch.randn(1, 2 * scale, 7, 3)
+    return ops.sample_cube, [torch.rand(6, 4, 4, 3), directions, 0.3 * torch.randn(*directions.shape, 2)]
+
+
+def _rasterized(device, scale):
+    clip, faces = soup(3 * scale, size=0.8)
+    with ops.use_schedule("portable"):
+        face, weights, depth, _ = ops.rasterize(clip, faces, (7 * scale, 9))
+    fragments = ops.Fragments(face.to(device), weights.to(device), depth.to(device), None)
+    return faces.to(device), fragments, [torch.rand(*face.shape, 3), clip]
+
+
+def with_silhouette_gradients(device, scale):
+    faces, fragments, inputs = _rasterized(device, scale)
+    return lambda color, clip: ops.with_silhouette_gradients([color], clip, faces, fragments.face), inputs
+
+
+def antialias(device, scale):
+    faces, fragments, inputs = _rasterized(device, scale)
+    return lambda color, clip: ops.antialias(color, clip, faces, fragments), inputs
+
+
+EXERCISES = [
+    rasterize,
+    interpolate,
+    sample_texture,
+    sample_cube,
+    rasterize_textured,
+    with_silhouette_gradients,
+    antialias,
+    transform_points,
+]

@@ -61,31 +61,55 @@ def _contains(triangle: Facet, step: Step, pixel: Pixel) -> Tensor:
     return inside & _clears(triangle.edge_c, step, margin)
 
 
+def _cut_motion(
+    own: Varying, other: Varying, step: Step, unit: Tensor, limit: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`boundary_motion` where two planes of depth cut each other.
+
+    Pairs along x and pairs along y both see all of the area that the cut sweeps, so each gets the
+    share for which the cut faces it.
+    """
+    closing = Varying(unit, own.dx - other.dx, own.dy - other.dy)
+    steepness = xp.sqrt(closing.dx * closing.dx + closing.dy * closing.dy)
+    least = xp.sqrt(own.dx * own.dx + own.dy * own.dy + unit * unit) * (1 / limit)
+    facing = _rate(closing, step) * safe_inverse(steepness)
+    forward = facing * safe_inverse(xp.maximum(steepness, least))
+    return own.dx * forward, own.dy * forward, -forward
+
+
+def _along(a: Varying, step: Step) -> Varying:
+    return Varying(a.value, a.dx * xp.abs(step.x), a.dy * xp.abs(step.y))
+
+
 def boundary_motion(
     own: Facet, other: Facet, alone: Tensor, step: Step, pixel: Pixel, limit: float, drtk: bool
-) -> tuple[Tensor, Tensor]:
-    """How far the boundary moves along `step` as the pixel's fragment moves along it, and in z/w.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """How far the boundary moves along `step` as the pixel's fragment moves in x, y and z/w.
 
     `other` is the neighbour's triangle, unless the pixel is `alone` beside the background. Where
     two surfaces cut each other at a flat angle, `limit` caps the result.
     """
     covers_other = _contains(own, step, pixel)
     over_other = _contains(other, Step(step.x * 0, step.y * 0), pixel)
-    own_slope, other_slope = _rate(own.depth, step), _rate(other.depth, step)
     occludes = alone | (over_other & ~covers_other)
     if drtk:
-        unit = xp.ones_like(own_slope)
+        # DRTK looks along the step alone, and so counts a change of depth in both directions.
+        own_plane, other_plane = _along(own.depth, step), _along(other.depth, step)
+        x, y, z = _cut_motion(own_plane, other_plane, step, xp.ones_like(own_plane.dx), limit)
     else:
-        # Triangles under a pixel wide contain neither centre, but a jump in depth gives them away.
         unit = xp.abs(own.depth.value) * 1e-4
+        x, y, z = _cut_motion(own.depth, other.depth, step, unit, limit)
+        # Triangles under a pixel wide contain neither centre, but a jump in depth gives them away.
+        own_slope, other_slope = _rate(own.depth, step), _rate(other.depth, step)
         gap = other.depth.value + other_slope - own.depth.value
         jumps = gap > 2 * (xp.abs(own_slope) + xp.abs(other_slope)) + 0.1 * unit
         occludes = occludes | (jumps & ~covers_other)
-    closing = own_slope - other_slope
-    least = xp.sqrt(own_slope * own_slope + unit * unit) * (1 / limit)
-    closing = xp.where(closing < 0, xp.minimum(closing, -least), xp.maximum(closing, least))
-    by_depth = xp.where(over_other & covers_other & ~alone, -safe_inverse(closing), 0.0)
-    return xp.where(occludes, 1.0, -own_slope * by_depth), by_depth
+    cuts = over_other & covers_other & ~alone
+    return (
+        xp.where(cuts, x, xp.where(occludes, step.x, 0.0)),
+        xp.where(cuts, y, xp.where(occludes, step.y, 0.0)),
+        xp.where(cuts, z, 0.0),
+    )
 
 
 def peeled_at_neighbour(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) -> Tensor:

@@ -74,10 +74,14 @@ def project(clip: Corner, height: int, width: int) -> Corner:
     w = xp.where(finite, xp.where(clip.w > 0, one, -one), 0.0)
     return Corner(
         x * (width * 0.5) + w * ((width - 1) * 0.5),
-        y * (height * 0.5) + (w * ((height - 1) * 0.5) + SNAP) - SNAP,
+        y * (height * 0.5) + w * ((height - 1) * 0.5),
         z,
         w,
     )
+
+
+def _snapped(corner: Corner) -> Corner:
+    return Corner(corner.x, corner.y + SNAP - SNAP, corner.z, corner.w)
 
 
 def in_front(a: Corner, b: Corner, c: Corner) -> Tensor:
@@ -121,6 +125,7 @@ def _next_pixel(position: Tensor, count: int) -> Tensor:
 
 
 def bounding_box(a: Corner, b: Corner, c: Corner, height: int, width: int) -> Box:
+    a, b, c = _snapped(a), _snapped(b), _snapped(c)
     # Crossings are rounded, so columns get a margin.
     return Box(
         _next_pixel(_lower_limit(a.y, b.y, c.y, a.w, b.w, c.w), height),
@@ -151,6 +156,7 @@ def _edge(p: Corner, q: Corner) -> tuple[Edge, Tensor]:
 
 
 def outline(a: Corner, b: Corner, c: Corner) -> Outline:
+    a, b, c = _snapped(a), _snapped(b), _snapped(c)
     ab, ab_drift = _edge(a, b)
     bc, bc_drift = _edge(b, c)
     ca, ca_drift = _edge(c, a)

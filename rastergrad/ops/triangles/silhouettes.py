@@ -87,20 +87,20 @@ def portable(
             beside = boundaries.facet(
                 *triangles_at(clip, faces, face, own.where(alone, other), own)
             )
-            along, deeper = boundaries.boundary_motion(
-                triangle, beside, alone, step, pixel, *options
+            motion = torch.stack(
+                boundaries.boundary_motion(triangle, beside, alone, step, pixel, *options), 1
             )
             if in_front is not None:
                 peeled = boundaries.peeled_at_neighbour(
                     triangle.depth.value, in_front.take(own), in_front.take(other)
                 )
-                along, deeper = along.where(~peeled, 0.0), deeper.where(~peeled, 0.0)
+                motion[peeled] = 0
             weights = barycentric.barycentrics(a, b, c, pixel)
         if positions is None:
-            x, y, z = boundaries.fragment_position(a, b, c, *weights, pixel)
+            position = torch.stack(boundaries.fragment_position(a, b, c, *weights, pixel), 1)
         else:
-            x, y, z = take(positions.flatten(0, 2), own).unbind(1)
-        shift = along * (x * step.x + y * step.y) + deeper * z
+            position = take(positions.flatten(0, 2), own)
+        shift = (motion * position).sum(1)
         return shift - shift.detach()
 
     shift = map_chunks(boundary_shift, even_slices(len(pairs.own), chunk_size(clip)))

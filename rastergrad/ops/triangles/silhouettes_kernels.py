@@ -115,20 +115,20 @@ def _boundary_gradients(
             other_rows = corner_rows(mesh, tile.view, tl.where(paired, other_face, -1))
             p, q, r = load_clip(clip, other_rows)
             step = Step(right.to(tl.float32), down.to(tl.float32))
-            along, deeper = boundaries.boundary_motion(
+            by_x, by_y, by_z = boundaries.boundary_motion(
                 triangle, boundaries.facet(p, q, r, pixel), other_face < 0, step, pixel, limit, DRTK
             )
             # Most boundaries lie between adjacent faces, and do not move.
-            paired &= (along != 0) | (deeper != 0)
+            paired &= (by_x != 0) | (by_y != 0) | (by_z != 0)
             if any_lane(paired):
                 jump = load_rows(image, tile.index, paired, CHANNELS)
                 jump -= load_rows(image, other.index, paired, CHANNELS)
                 grad = load_rows(grad_image, tile.index, paired, CHANNELS)
                 grad += load_rows(grad_image, other.index, paired, CHANNELS)
                 pull = 0.5 * tl.sum(tl.where(jump * 0 == 0, jump, 0.0) * grad, 1)
-                grad_x += tl.where(paired, pull * along * step.x, 0.0)
-                grad_y += tl.where(paired, pull * along * step.y, 0.0)
-                grad_z += tl.where(paired, pull * deeper, 0.0)
+                grad_x += tl.where(paired, pull * by_x, 0.0)
+                grad_y += tl.where(paired, pull * by_y, 0.0)
+                grad_z += tl.where(paired, pull * by_z, 0.0)
         if grad_clip is not None:
             moved = (grad_x != 0) | (grad_y != 0) | (grad_z != 0)
             if any_lane(moved):

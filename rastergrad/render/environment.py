@@ -1,0 +1,44 @@
+"""What lies infinitely far away."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rastergrad import ops
+from rastergrad.ops.core import checks
+from rastergrad.ops.sampling.cube_faces import Triple, from_face
+from rastergrad.render.parameters import hold
+
+
+class Environment(nn.Module):
+    """A cube map in world space, in linear light. Frozen until `environment.requires_grad_()`."""
+
+    faces: Tensor  # [6, S, S, C]: +x, -x, +y, -y, +z and -z, laid out as in OpenGL
+
+    def __init__(self, faces: Tensor) -> None:
+        super().__init__()
+        checks.floating("Environment", "faces", faces, (6, "S", "S", "C"))
+        hold(self, "faces", faces, trainable=False)
+
+    @classmethod
+    def from_panorama(cls, image: Tensor, side: int | None = None) -> "Environment":
+        """From an equirectangular `image` [H, W, C] with +y on top and -z in its middle."""
+        checks.floating("Environment.from_panorama", "image", image, ("H", "W", "C"))
+        side = side or max(image.shape[1] // 4, 1)
+        steps = (2 * torch.arange(side, device=image.device) + 1) / side - 1
+        face = torch.arange(6, device=image.device)[:, None, None]
+        x, y, z = from_face(Triple(steps, steps[:, None], steps.new_ones(side, side)), face)
+        u, v = torch.atan2(x, -z) / math.tau + 0.5, torch.atan2(x.hypot(z), y) / math.pi
+        level = math.log2(max(image.shape[1] / (4 * side), 1))
+        sampler = ops.Sampler(wrap_v="border")
+        return cls(ops.sample_texture(image, torch.stack([u, v], -1), sampler=sampler, bias=level))
+
+    def forward(
+        self,
+        directions: Tensor,  # [B, H, W, 3]
+        derivatives: Tensor | None = None,  # [B, H, W, 3, 2]
+        *,
+        bias: Tensor | float = 0.0,  # added to the mip level, which blurs
+    ) -> Tensor:  # [B, H, W, C]
+        return ops.sample_cube(self.faces, directions, derivatives, bias=bias)

@@ -1,0 +1,93 @@
+"""From fragments of a merged mesh to what its materials and a shader make of them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.render.camera import Camera
+from rastergrad.render.lights import Surface, dot
+from rastergrad.render.merged_mesh import Attribute, MergedMesh
+from rastergrad.render.texture import Texture
+
+
+class SurfaceImages:
+    """Images of one layer's surface, zero where it is empty. Each is made when first needed."""
+
+    def __init__(self, mesh: MergedMesh, fragments: ops.Fragments, cameras: Camera) -> None:
+        self.mesh, self.fragments, self.cameras = mesh, fragments, cameras
+        self.dtype = fragments.barycentrics.dtype
+
+    @cached_property
+    def color(self) -> Tensor:  # [B, H, W, C]
+        color = self._textured([material.texture for material in self.mesh.materials])
+        return color if self.mesh.colors is None else color * self._interpolated(self.mesh.colors)
+
+    @cached_property
+    def alpha(self) -> Tensor:  # [B, H, W, 1]
+        if not self.mesh.is_translucent:
+            return self.fragments.mask[..., None].to(self.dtype)
+        return self._textured([material.opacity for material in self.mesh.materials]).clamp(0, 1)
+
+    @cached_property
+    def normal(self) -> Tensor:  # [B, H, W, 3]
+        with torch.no_grad():
+            is_back = dot(self._interpolated(self.mesh.flat_normals), self.to_camera) < 0
+        normal = F.normalize(self._interpolated(self.mesh.normals), dim=-1)
+        return torch.where(is_back, -normal, normal)
+
+    @cached_property
+    def to_camera(self) -> Tensor:  # [B, H, W, 3]
+        """Along the pixel's ray, so it does not depend on where the ray is stopped."""
+        rays = self.cameras.rays()[0].to(self.dtype)
+        return F.normalize(-rays, dim=-1).expand(*self.fragments.face.shape, 3)
+
+    @cached_property
+    def uv(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 2], [B, H, W, 2, 2]
+        values, faces = self.mesh.uv
+        return ops.interpolate_with_derivatives(values.to(self.dtype), faces, self.fragments)
+
+    def surface(self) -> Surface:
+        glosses = [torch.stack([m.specular, m.shininess]) for m in self.mesh.materials]
+        specular, shininess = self._constant(glosses).split(1, -1)
+        position = ops.interpolate(self.mesh.vertices, self.mesh.faces, self.fragments)
+        geometry = position, self.normal, self.to_camera
+        return Surface(self.color, *geometry, specular, shininess, *self.uv, self.fragments.mask)
+
+    def per_pixel(self, per_face: Tensor) -> Tensor:  # [F] -> [B, H, W]; -1 where empty
+        return F.pad(per_face, (0, 1), value=-1)[self.fragments.face]
+
+    def _interpolated(self, attribute: Attribute) -> Tensor:
+        return ops.interpolate(attribute.values.to(self.dtype), attribute.faces, self.fragments)
+
+    def _constant(self, per_material: Sequence[Tensor]) -> Tensor:  # each [C] -> [B, H, W, C]
+        faces = self.mesh.face_materials[:, None].expand(-1, 3)
+        return self._interpolated(Attribute(torch.stack(list(per_material)), faces))
+
+    def _textured(self, textures: Sequence[Texture | None]) -> Tensor:
+        """Each pixel's lookup in its material's entry of `textures`. None stands for 1."""
+        some = next(texture for texture in textures if texture is not None)
+        zeros = some.image.new_zeros(some.channels)
+        constants: list[Tensor] = []
+        # One lookup serves all the textures that are sampled alike.
+        alike: dict[tuple[ops.Sampler, float], dict[Texture, int]] = defaultdict(dict)
+        for texture in textures:
+            if texture is None or texture.is_constant:
+                constants.append(zeros + 1 if texture is None else texture.image.flatten())
+            else:
+                constants.append(zeros)
+                layers = alike[texture.sampler, texture.bias]
+                layers.setdefault(texture, len(layers))
+        images = [self._constant(constants)] if any(c is not zeros for c in constants) else []
+        for (sampler, bias), layers in alike.items():
+            array = ops.texture_array([ops.mip_pyramid(texture.image) for texture in layers])
+            numbers = [-1 if texture is None else layers.get(texture, -1) for texture in textures]
+            layer = self.per_pixel(self.mesh.by_material(numbers))
+            images.append(
+                ops.sample_texture(array, *self.uv, sampler=sampler, bias=bias, layer=layer)
+            )
+        return sum(images[1:], images[0])

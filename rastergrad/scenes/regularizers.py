@@ -1,0 +1,106 @@
+"""What keeps a mesh clean while its shape is fitted."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from rastergrad import ops
+from rastergrad.render.mesh import Mesh, face_normals
+
+# How closely `smooth_steps` solves its system. Any fixed approximation is as good a smoother.
+_SOLVE_TOLERANCE = 0.01
+
+
+def laplacian_loss(mesh: Mesh) -> Tensor:
+    """The mean squared distance from each vertex to the centre of its neighbours."""
+    vertices, (start, end) = mesh.vertices, _face_edges(mesh.faces)
+    pull = _pull_of_neighbours(vertices, start, end)
+    degree = pull.new_zeros(pull.shape[-2]).index_add(0, start, pull.new_ones(len(start)))
+    return _mean((pull / degree.clamp(min=1)[:, None]).square().sum(-1))
+
+
+def normal_consistency_loss(mesh: Mesh) -> Tensor:
+    """The mean of 1 - cos over the angles between faces that share an edge; 0 for a flat mesh."""
+    vertices, faces = mesh.vertices, mesh.faces
+    opposite = ops.opposite_vertices(faces)
+    shared = opposite >= 0
+    # The face across each edge, wound like this one whatever its own order is.
+    across = torch.stack([faces.roll(1, 1), faces.roll(-1, 1), opposite.clamp(min=0)], -1)
+    beside = face_normals(vertices, across.flatten(0, 1)).unflatten(-2, (-1, 3))
+    bend = 1 - (face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
+    return (bend * shared).sum() / shared.expand_as(bend).sum().clamp(min=1)
+
+
+def smooth_steps(mesh: Mesh, strength: float = 20.0) -> nn.Parameter:
+    """Make the mesh's shape trainable through a parameter whose every change moves it smoothly.
+
+    This is "Large Steps in Inverse Rendering of Geometry" (Nicolet et al., 2021): the vertices
+    become their start plus (I + `strength` L)⁻¹ times the parameter, L being the mesh's Laplacian.
+    Returns that parameter, which is also among `mesh.parameters()`. To undo it and keep the shape,
+    call `torch.nn.utils.parametrize.remove_parametrizations(mesh, "vertices")`.
+    """
+    if not 0 < strength < math.inf:
+        raise ValueError(f"smooth_steps: strength must be positive, got {strength}")
+    # A parameter of its own, so that the tensor that the mesh was made from is left as it is.
+    mesh.vertices = nn.Parameter(mesh.vertices.detach().clone())
+    parametrize.register_parametrization(mesh, "vertices", _SmoothOffsets(mesh, strength))
+    return mesh.get_parameter("parametrizations.vertices.original")
+
+
+class _SmoothOffsets(nn.Module):
+    rest: Tensor
+    start: Tensor
+    end: Tensor
+
+    def __init__(self, mesh: Mesh, strength: float) -> None:
+        super().__init__()
+        start, end = torch.stack(_face_edges(mesh.faces)).unique(dim=1)
+        self.register_buffer("rest", mesh.vertices.detach().clone())
+        self.register_buffer("start", start, persistent=False)
+        self.register_buffer("end", end, persistent=False)
+        self.strength = strength
+        # The system's eigenvalues lie from 1 to this.
+        degree = start.bincount()
+        self.largest = 1 + strength * (
+            int((degree[start] + degree[end]).max()) if len(start) else 1
+        )
+
+    def forward(self, impulses: Tensor) -> Tensor:
+        return self.rest + self._solve(impulses)
+
+    def right_inverse(self, vertices: Tensor) -> Tensor:
+        self.rest = vertices.detach().clone()
+        return torch.zeros_like(vertices)
+
+    def _solve(self, target: Tensor) -> Tensor:
+        """Chebyshev iteration: linear in `target`, and with a count known without a host read."""
+        centre, half_width = (self.largest + 1) / 2, (self.largest - 1) / 2
+        residual, step, ratio = target, target / centre, half_width / centre
+        solution = step
+        for _ in range(math.ceil(math.sqrt(self.largest) * math.log(2 / _SOLVE_TOLERANCE) / 2)):
+            pull = _pull_of_neighbours(step, self.start, self.end)
+            residual = torch.add(residual - step, pull, alpha=self.strength)
+            previous, ratio = ratio, 1 / (2 * centre / half_width - ratio)
+            step = torch.add(step * (ratio * previous), residual, alpha=2 * ratio / half_width)
+            solution = solution + step
+        return solution
+
+
+def _face_edges(faces: Tensor) -> tuple[Tensor, Tensor]:
+    """Both ends [6 F] of each face's edges, in both directions."""
+    following = faces.roll(-1, 1)
+    return torch.cat([faces, following]).flatten().long(), torch.cat(
+        [following, faces]
+    ).flatten().long()
+
+
+def _pull_of_neighbours(values: Tensor, start: Tensor, end: Tensor) -> Tensor:
+    """For each vertex, the sum of its neighbours' `values` [..., V, 3] less its own."""
+    difference = values.index_select(-2, end) - values.index_select(-2, start)
+    return torch.zeros_like(values).index_add(-2, start, difference)
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.sum() / max(values.numel(), 1)

@@ -1,0 +1,137 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_schedules_agree, quad, soup
+
+import rastergrad
+from rastergrad import ops
+
+
+def flat_shaded(clip, faces, colors, size):
+    fragments = ops.rasterize(clip, faces, size)
+    return ops.interpolate(colors, faces, fragments), fragments
+
+
+def by_edge_gradients(clip, faces, colors, size):
+    image, fragments = flat_shaded(clip, faces, colors, size)
+    return ops.with_silhouette_gradients([image], clip, faces, fragments.face)[0]
+
+
+def by_antialiasing(clip, faces, colors, size):
+    image, fragments = flat_shaded(clip, faces, colors, size)
+    return ops.antialias(image, clip, faces, fragments)
+
+
+def assert_matches_finite_differences(render, clip, faces, colors, motion, size, device):
+    """The derivative of a smooth loss along `motion`, against a supersampled render's."""
+    y, x = torch.meshgrid(*(torch.linspace(0, 1, side) for side in size), indexing="ij")
+    weight = torch.stack([1 + x, 2 - y, 1 + x * y], -1)
+
+    def supersampled_loss(clip):
+        with ops.use_schedule("portable"):
+            image, _ = flat_shaded(clip, faces, colors, (12 * size[0], 12 * size[1]))
+        return (F.avg_pool2d(image.permute(0, 3, 1, 2), 12).permute(0, 2, 3, 1) * weight).sum()
+
+    expected = (
+        supersampled_loss(clip + 0.02 * motion) - supersampled_loss(clip - 0.02 * motion)
+    ) / 0.04
+    leaf = clip.detach().to(device).requires_grad_()
+    (render(leaf, faces.to(device), colors.to(device), size) * weight.to(device)).sum().backward()
+    assert float((leaf.grad.cpu() * motion).sum()) == pytest.approx(float(expected), rel=0.06)
+
+
+def two_triangles(back_depths):
+    front = [[-0.7, -0.6, 0.0], [0.6, -0.3, 0.0], [-0.1, 0.7, 0.0]]
+    back = [
+        [*xy, z] for xy, z in zip([(-0.9, 0.1), (0.8, -0.8), (0.7, 0.8)], back_depths, strict=True)
+    ]
+    clip = F.pad(torch.tensor([front + back]), (0, 1), value=1.0)
+    colors = torch.tensor([[1.0, 0.2, 0.1]] * 3 + [[0.0, 0.1, 0.4]] * 3)
+    return clip * torch.tensor([1, 2, 1.5, 1, 1.2, 3])[:, None], torch.arange(6).view(2, 3), colors
+
+
+@pytest.mark.parametrize("render", [by_edge_gradients, by_antialiasing])
+@pytest.mark.parametrize("component", [0, 3])
+def test_an_occluding_triangle_matches_finite_differences(device, render, component):
+    clip, faces, colors = two_triangles([0.5, 0.6, 0.7])
+    motion = torch.zeros_like(clip)
+    motion[0, 1, component] = 2.0
+    assert_matches_finite_differences(render, clip, faces, colors, motion, (64, 64), device)
+
+
+def test_surfaces_that_cut_each_other_match_finite_differences(device):
+    clip, faces, colors = two_triangles([-0.6, 0.7, 0.3])
+    motion = torch.zeros_like(clip)
+    motion[0, :3, 2] = clip[0, :3, 3]
+    assert_matches_finite_differences(
+        by_edge_gradients, clip, faces, colors, motion, (64, 64), device
+    )
+
+
+def test_split_vertices_and_triangles_under_a_pixel_match_finite_differences():
+    ball = rastergrad.sphere(5)
+    near = ball.vertices.detach() * torch.tensor([0.4, 0.4, 0.05]) + torch.tensor([0.1, 0, -0.8])
+    far = ball.vertices.detach() * torch.tensor([0.9, 0.9, 0.05]) + torch.tensor([0, 0, 0.8])
+    corners = torch.cat([near[ball.faces], far[ball.faces]]).view(1, -1, 3)
+    clip, half = F.pad(corners, (0, 1), value=1.0), corners.shape[1] // 2
+    colors = torch.tensor([[1.0, 0.9, 0.8], [0.1, 0.2, 0.1]]).repeat_interleave(half, 0)
+    motion = torch.zeros_like(clip)
+    motion[0, :half, :2] = clip[0, :half, :2]
+    faces = torch.arange(2 * half).view(-1, 3)
+    assert_matches_finite_differences(
+        by_edge_gradients, clip, faces, colors, motion, (96, 96), "cpu"
+    )
+
+
+def test_images_pass_unchanged_and_shared_edges_pull_on_nothing(device):
+    clip, faces, _ = (tensor.to(device) for tensor in quad())
+    clip.requires_grad_()
+    face = ops.rasterize(clip, faces, (8, 8)).face
+    images = [torch.rand(1, 8, 8, 2, device=device), torch.rand(1, 8, 8, device=device)]
+    results = ops.with_silhouette_gradients(images, clip, faces, face)
+    assert all(map(torch.equal, results, images))
+    sum(result.square().sum() for result in results).backward()
+    assert (clip.grad == 0).all()
+
+
+def test_antialiasing_gives_each_pixel_its_covered_share(device):
+    clip, faces, _ = (tensor.to(device) for tensor in quad(half=0.55))
+    fragments = ops.rasterize(clip, faces, (8, 8))
+    blended = ops.antialias(fragments.mask[..., None].float(), clip, faces, fragments)
+    assert blended[0, 4, :, 0].tolist() == pytest.approx([0, 0.2, 1, 1, 1, 1, 0.2, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize("render", [by_edge_gradients, by_antialiasing])
+def test_schedules_agree(render):
+    clip, faces = soup(9, batch=2)
+    faces[1, :2], faces[2, :2] = faces[0, :2], faces[0, 1:]  # some joined faces
+
+    def function(clip, colors):
+        return render(clip, faces.to(clip.device), colors, (17, 22))
+
+    assert_schedules_agree(function, clip, torch.rand(27, 3), tolerance=3e-4)
+
+
+def test_antialias_gradcheck():
+    clip, faces = soup(4)
+    inputs = [clip.double().requires_grad_(), torch.rand(12, 2).double().requires_grad_()]
+    assert torch.autograd.gradcheck(
+        lambda clip, colors: by_antialiasing(clip, faces, colors, (9, 9)), inputs, fast_mode=True
+    )
+
+
+def test_opposite_vertices():
+    faces = torch.tensor([[0, 1, 2], [0, 2, 3], [4, 3, 2]])
+    assert ops.opposite_vertices(faces).tolist() == [[-1, 3, -1], [4, -1, 1], [0, -1, -1]]
+
+
+def test_peeling_finds_each_layer_once(device):
+    depths = [0.3, -0.5, 0.3, 0.0]
+    clip = torch.cat([quad(z)[0] for z in depths], 1).to(device)
+    faces = torch.cat([quad()[1] + 4 * i for i in range(4)]).to(device)
+    near, walls = -1.0, []
+    for _ in range(4):
+        fragments = ops.rasterize(clip, faces, (4, 4), near=near)
+        near = fragments.behind
+        walls += fragments.face.div(2, rounding_mode="floor").unique().tolist()
+    assert walls == [1, 3, 0, -1]
