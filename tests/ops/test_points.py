@@ -187,6 +187,18 @@ def test_splat_equals_brute_force(device, size, channels, k, shared, opacity):
     assert_results_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
 
 
+def test_a_few_small_points_splat_alike(device):
+    inputs = [cloud(150, batch=2), torch.rand(150, 3), torch.rand(150)]
+
+    def results(function, device):
+        def call(clip, features, opacities):
+            return function(clip, 1.5, (9, 37), features, opacities, k=4, far=0.5)
+
+        return outputs_and_gradients(call, inputs, device)
+
+    assert_results_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
+
+
 def test_stopping_at_opaque_pixels_changes_nothing(device, monkeypatch):
     monkeypatch.setattr("rastergrad.ops.points.coverage.chunk_size", lambda like: 64)
     inputs = [cloud(100), torch.rand(100, 3), 0.7 + 0.3 * torch.rand(100)]

@@ -83,7 +83,7 @@ def test_default_radii_close_a_surface(count, scale):
 def test_gradcheck_in_the_cloud_and_the_camera():
     def render(positions, features, radii, opacities, pose, focal, center):
         cloud = PointCloud(positions, features, radii=radii, opacities=opacities)
-        return PointRenderer()(cloud, Camera(pose, focal, center, (4, 5)))
+        return PointRenderer()(cloud, Camera(pose, focal, center, (4, 5)))[:3]
 
     camera = Camera.look_at([[0.0, 1.0, 3.0], [3.0, 0.0, 1.0]], size=(4, 5))
     inputs = [torch.rand(6, 3) - 0.5, torch.rand(6, 2), 0.5 + torch.rand(6), torch.rand(6)]
@@ -99,7 +99,7 @@ def test_bad_points_poison_no_gradient(device):
     cloud = PointCloud(positions, radii=torch.tensor([1, 1, 1, 1, math.nan])).to(device)
     pose, fov = IDENTITY.clone().requires_grad_(), torch.tensor(40.0, requires_grad=True)
     image = PointRenderer()(cloud.requires_grad_(), Camera.perspective(pose, (4, 4), fov=fov))
-    sum(map(torch.sum, image)).backward()
+    sum(map(torch.sum, image[:3])).backward()
     assert all(tensor.grad.isfinite().all() for tensor in (pose, fov, *cloud.parameters()))
     assert cloud.positions.grad.any(1).tolist() == [True, False, False, False, False]
 

@@ -17,6 +17,7 @@ from rastergrad.ops.core.launch import Pointer, blocks, exact_kernel, kernel
 from rastergrad.ops.core.tiles import Tile, Tiling
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.disc_kernels import (
+    UNUSED,
     Cloud,
     cloud_scalars,
     depth_rank,
@@ -33,7 +34,6 @@ BLOCK = tl.constexpr(512)
 LEVELS = tl.constexpr(16)
 # A tile tests this many entries at a time, and notes the results in the bits of an int32.
 BATCH = tl.constexpr(32)
-UNUSED = tl.constexpr(2**63 - 1)
 # Sorting this many entries costs little more than launching the sort.
 _CHEAP_SORT = 1 << 21
 

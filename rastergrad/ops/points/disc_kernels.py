@@ -16,6 +16,9 @@ from rastergrad.ops.points.discs import Box, Disc, Frame, Point
 
 discs = for_triton(disc_formulas)
 
+# The key that sorts last.
+UNUSED = tl.constexpr(2**63 - 1)
+
 
 class Cloud(NamedTuple):
     clip: Pointer

@@ -1,8 +1,4 @@
-"""Point rasterization on CUDA. Tiles walk their bins from front to back until each pixel is full.
-
-For a few small points, sorting would take longer to launch than all the work takes. There each
-point enters itself in its pixels' slots by atomic minima, whose cost grows with K squared.
-"""
+"""Point rasterization on CUDA. Tiles walk their bins from the front until each pixel is full."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +14,6 @@ from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import any_lane, load_or, pixel_tile
 from rastergrad.ops.points.binning_kernels import (
     BATCH,
-    UNUSED,
     bin_points,
     covering,
     depth_bound,
@@ -31,28 +26,21 @@ from rastergrad.ops.points.disc_kernels import (
     Cloud,
     cloud_scalars,
     crowd_of,
-    depth_rank,
     discs,
     load_point,
-    own_discs,
     scatter_clip,
 )
 from rastergrad.ops.points.discs import Disc, Frame
+from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
 
 SLOTS = tl.constexpr(512)
-WARP = tl.constexpr(32)
-# Up to these sizes points insert themselves.
-FEW_INSERTIONS, SMALL_RADIUS, SMALL_K = 1 << 24, 3.0, 16
 
 
 def forward(options: Coverage, clip: Tensor, *others: Tensor | None) -> Tensors:
     geometry, (height, width, _) = Geometry(clip, *others), options.frame
     shape, cloud = (len(clip), height, width, options.k), cloud_scalars(options, geometry)
-    if _few_and_small(options, geometry):
-        keys = clip.new_full(shape, UNUSED.value, dtype=torch.int64)
-        programs = len(clip) * blocks(clip.shape[1], WARP.value)
-        bounds = options.near, options.far
-        _insert(programs, keys, clip, *cloud, *bounds, options.k, num_warps=1)
+    if few_and_small(options, geometry):
+        keys = insert_points(options, geometry)
         point = clip.new_empty(shape, dtype=torch.int32)
     else:
         keys, point = None, clip.new_full(shape, -1, dtype=torch.int32)
@@ -78,49 +66,6 @@ def backward(
     clip, point = inputs[0], kept[0]
     arguments = *grads[1:], point, clip, *_slot_sizes(point, clip)
     return launch_scatter(_measure_backward, _slot_programs(point), [clip], *arguments)
-
-
-def _few_and_small(options: Coverage, geometry: Geometry) -> bool:
-    clip, *maps = geometry
-    assert clip is not None
-    if options.frame.perspective or any(tensor is not None for tensor in maps):
-        return False
-    if options.radius > SMALL_RADIUS or options.k > SMALL_K:
-        return False
-    insertions = clip.shape[0] * clip.shape[1] * options.k * max(2 * options.radius, 1) ** 2
-    slots = clip.shape[0] * options.frame.height * options.frame.width * options.k
-    return insertions <= FEW_INSERTIONS and slots <= FEW_INSERTIONS
-
-
-@exact_kernel
-def _insert(
-    keys: Pointer,  # [B, H, W, K] depth, then point
-    clip: Pointer,
-    count: tl.int32,
-    radii_stride: tl.int32,
-    radius: tl.float32,
-    height: tl.int32,
-    width: tl.int32,
-    perspective: tl.float32,
-    near: tl.float32,
-    far: tl.float32,
-    k: tl.int32,
-) -> None:
-    cloud = Cloud(clip, None, count, radii_stride, radius, Frame(height, width, perspective))
-    view, index, disc, box = own_discs(cloud, near, far, WARP)
-    own_key = (depth_rank(disc.depth) << 32) + index
-    for down in range(tl.max(box.bottom - box.top)):
-        for across in range(0, tl.max(box.right - box.left), 4):
-            row, column = box.top[:, None] + down, box.left[:, None] + across + tl.arange(0, 4)
-            lanes = Disc(disc.x[:, None], disc.y[:, None], disc.radius[:, None], disc.depth)
-            in_box = (row < box.bottom[:, None]) & (column < box.right[:, None])
-            key = tl.where(in_box & discs.covers(lanes, row, column), own_key[:, None], UNUSED)
-            slots, slot = keys + ((view * height + row) * width + column) * k, 0
-            # Each slot keeps the lesser key and passes on the greater, which sorts in any order.
-            while (slot < k) & any_lane(key != UNUSED):
-                held = tl.atomic_min(slots + slot, key, key != UNUSED, sem="relaxed")
-                key = tl.where(key != UNUSED, tl.maximum(held, key), key)
-                slot += 1
 
 
 @exact_kernel
@@ -209,8 +154,7 @@ def _measure(
     if keys is None:
         index = tl.load(point + slots.index, slots.inside, other=-1)
     else:
-        key = tl.load(keys + slots.index, slots.inside, other=UNUSED)
-        index = tl.where(key == UNUSED, -1, key.to(tl.int32))
+        index = tl.load(keys + slots.index, slots.inside, other=-1).to(tl.int32)
         tl.store(point + slots.index, index, slots.inside)
     disc = discs.project(load_point(cloud, slots.view, index, index >= 0), cloud.frame)
     distance = discs.squared_distance(disc, slots.row, slots.column)

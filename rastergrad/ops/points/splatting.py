@@ -42,9 +42,9 @@ def splat_points(
 ) -> PointImage:
     """`rasterize_points` and `composite` with alpha = opacity · (1 - distance² / radius²).
 
-    Nothing is stored for each fragment. A pixel takes its `k` nearest points, or by default all,
-    but may stop once the rest would change its colour and gradients by under 1e-6. Opacities are
-    clamped to [0, 1]. Differentiable in `clip`, `radii`, `features` and `opacities`.
+    No weights, depths or distances are stored. A pixel takes its `k` nearest points, or by default
+    all, but may stop once the rest would change its colour and gradients by under 1e-6. Opacities
+    are clamped to [0, 1]. Differentiable in `clip`, `radii`, `features` and `opacities`.
     """
     where = "splat_points"
     clip = checks.geometry(where, "clip", clip, ("B", "P", 4))

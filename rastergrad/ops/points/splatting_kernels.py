@@ -48,6 +48,7 @@ from rastergrad.ops.points.disc_kernels import (
     unpadded,
 )
 from rastergrad.ops.points.discs import Disc, Frame, Point
+from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
 from rastergrad.ops.points.splatting import Options
 
 # A warp's registers hold this many channels of its tile. It walks again for each further group.
@@ -56,7 +57,9 @@ MOST_LANES = 32
 
 def forward(options: Options, clip: Tensor, *others: Any) -> Tensors:
     shape, features = (len(clip), *options.coverage.frame[:2]), others[3]
-    bins = bin_points(options.coverage, Geometry(clip, *others[:3]))
+    scene = options.coverage, Geometry(clip, *others[:3])
+    # Without spans, each pixel has entries of its own.
+    bins = (insert_points(*scene), None) if few_and_small(*scene) else bin_points(*scene)
     color, alpha = clip.new_empty(*shape, features.shape[-1]), clip.new_empty(*shape, 1)
     depth, ends = clip.new_empty(*shape), clip.new_empty(*shape, 4)
     point = clip.new_empty(*shape, dtype=torch.int32)
@@ -109,7 +112,7 @@ class Opacities(NamedTuple):
 class Fragment(NamedTuple):
     """A point at each of a tile's pixels."""
 
-    index: tl.tensor
+    index: tl.tensor  # -1 for none
     point: Point
     disc: Disc
     opacity: tl.tensor
@@ -117,10 +120,34 @@ class Fragment(NamedTuple):
 
 
 @triton.jit
+def _own_entries(
+    entries: Pointer, spans: Pointer, tile: Tile, frame: Frame, k: tl.tensor, TILE: tl.constexpr
+) -> tuple[Pointer, tl.tensor, tl.tensor]:
+    """The tile's list, or each pixel's, and the start and end of its entries."""
+    if spans is None:
+        return entries + tile.index * k, k * 0, k
+    else:
+        start, end = tile_span(spans, tile, frame, TILE)
+        return entries, start, end
+
+
+@triton.jit
+def _hits(
+    cloud: Cloud, tile: Tile, spans: Pointer, entries: Pointer, left: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """As `covering`. A pixel's own entries all cover it."""
+    if spans is None:
+        return tl.where(tile.inside, (1 << left) - 1, 0)
+    else:
+        return covering(cloud, tile, entries, left, STEP)
+
+
+@triton.jit
 def _fragment(
     cloud: Cloud, opacities: Opacities, tile: Tile, entry: Pointer, mask: tl.tensor
 ) -> Fragment:
-    index = tl.load(entry, mask, other=0)
+    index = tl.load(entry, mask, other=-1).to(tl.int32)
+    mask = index >= 0
     point = load_point(cloud, tile.view, index, mask)
     disc = discs.project(point, cloud.frame)
     opacity = load_or(opacities.each, tile.view * opacities.stride + index, mask, opacities.common)
@@ -170,7 +197,7 @@ def _splat(
     cloud = Cloud(clip, radii, count, radii_stride, radius, Frame(height, width, perspective))
     opacities = Opacities(each_opacity, opacity_stride, opacity)
     tile = pixel_tile(height, width, TILE)
-    start, end = tile_span(spans, tile, cloud.frame, TILE)
+    listed, start, end = _own_entries(entries, spans, tile, cloud.frame, k, TILE)
     near = depth_bound(near_map, near_stride, tile, cloud.frame, float("-inf"))
     far = depth_bound(far_map, far_stride, tile, cloud.frame, float("inf"))
     zero, none = tl.zeros([TILE.pixels], tl.float32), tl.full([TILE.pixels], -1, tl.int32)
@@ -179,12 +206,13 @@ def _splat(
         light, least_clearness, nearest, last = zero + 1, zero + 1, none, none
         room, first = tl.where(tile.inside, k, 0), start
         while (first < end) & any_lane(room > 0):
-            hits = covering(cloud, tile, entries + first, end - first, 1)
+            hits = _hits(cloud, tile, spans, listed + first, end - first, 1)
             while any_lane((hits != 0) & (room > 0)):
                 met = (hits != 0) & (room > 0)
                 bit, hits = pop_lowest(hits)
-                own = _fragment(cloud, opacities, tile, entries + first + bit, met)
-                drawn = met & (own.disc.depth >= near) & (own.disc.depth <= far)
+                own = _fragment(cloud, opacities, tile, listed + first + bit, met)
+                past_end = met & ((own.index < 0) | (own.disc.depth > far))
+                drawn = met & ~past_end & (own.disc.depth >= near)
                 alpha = tl.where(drawn, own.alpha, 0.0)
                 weight = alpha * discs.visible(light)
 
@@ -198,7 +226,7 @@ def _splat(
 
                 light *= discs.clearness(alpha)
                 least_clearness = tl.minimum(least_clearness, discs.clearness(alpha))
-                done = discs.is_opaque(light, least_clearness) | (met & (own.disc.depth > far))
+                done = discs.is_opaque(light, least_clearness) | past_end
                 room = tl.where(done, 0, room - drawn.to(tl.int32))
             first += BATCH
         offsets, mask = _channels(tile.index, tile.inside, channel, CHANNELS, LANES)
@@ -254,7 +282,7 @@ def _splat_backward(
     last = bits.to(tl.int32, bitcast=True) - 1  # entry that was blended
     if tl.max(last) < 0:
         return
-    start, _ = tile_span(spans, tile, cloud.frame, TILE)
+    listed, start, _ = _own_entries(entries, spans, tile, cloud.frame, k, TILE)
     near = depth_bound(near_map, near_stride, tile, cloud.frame, float("-inf"))
     inverse_w = 1 / tl.where(w > 0, w, 1.0)
     # The loss is linear in each group of channels, so each walk adds its own part of all gradients.
@@ -268,13 +296,13 @@ def _splat_backward(
             by_color = tl.load(grad_color + offsets, mask, other=0.0)
         light, behind, first = passed, tl.zeros([TILE.pixels], tl.float32), tl.max(last)
         while first >= start:
-            hits = covering(cloud, tile, entries + first, first - start + 1, -1)
+            hits = _hits(cloud, tile, spans, listed + first, first - start + 1, -1)
             unreached = tl.maximum(first - last, 0)
             hits &= tl.where((unreached < BATCH) & (last >= 0), -1 << (unreached % BATCH), 0)
             while any_lane(hits != 0):
                 met = hits != 0
                 bit, hits = pop_lowest(hits)
-                own = _fragment(cloud, opacities, tile, entries + first - bit, met)
+                own = _fragment(cloud, opacities, tile, listed + first - bit, met)
                 drawn = met & (own.disc.depth >= near)
                 alpha = tl.where(drawn, own.alpha, 0.0)
                 light = tl.where(drawn, light / discs.clearness(alpha), light)
