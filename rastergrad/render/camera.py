@@ -240,12 +240,12 @@ class Camera:
     @property
     def clip_from_world(self) -> Tensor:  # [B, 4, 4]
         # Row by row, because a matrix product would be cut short by autocast or TF32.
-        xy, forward, constant = self.camera_from_world.split([2, 1, 1], 1)
+        xy, forward, constant = self.camera_from_world.split_with_sizes([2, 1, 1], 1)
         if self.projection == "perspective":
             z, w = constant * -self.near, forward
         else:
             z, w = forward * _ORTHOGRAPHIC_Z_SCALE, constant
-        x, y = torch.addcmul(self.focal[..., None] * xy, self.center[..., None], w).split(1, 1)
+        x, y = torch.addcmul(self.focal[..., None] * xy, self.center[..., None], w).chunk(2, 1)
         (height, width), minus_w = self.size, -w
         x, y = minus_w.add(x, alpha=2 / width), minus_w.add(y, alpha=2 / height)
         return torch.cat([x, y, z, w], 1)
@@ -281,7 +281,7 @@ class Camera:
     def view_depth(self, clip_depth: Tensor) -> Tensor:
         """The distance along the optical axis for clip z/w; 0 for infinity, which is "empty"."""
         if self.projection == "perspective":
-            return clip_depth.new_full((), -self.near) / clip_depth
+            return torch.div(torch.scalar_tensor(-self.near, dtype=clip_depth.dtype), clip_depth)
         return clip_depth.nan_to_num(posinf=0.0) / _ORTHOGRAPHIC_Z_SCALE
 
 

@@ -64,6 +64,8 @@ def draw_mesh(
     # Float64 positions far from the origin are needed only until they are projected.
     dtype = torch.promote_types(mesh.materials[0].texture.image.dtype, torch.float32)
     clip = cameras.project(mesh.vertices).to(dtype)
+    if between is None and _is_one_opaque_texture(mesh, options):
+        return _draw_fused(mesh.meshes[0], clip, cameras, _cull(mesh), options)
     layers = list(_peel(mesh, clip, cameras, options))
     nears = [None, *(layer.next_near for layer in layers)]
     behind = between(nears[-1], None) if between and nears[-1] is not None else None
@@ -87,9 +89,6 @@ def _peel(
 ) -> Iterator[_Layer]:
     near: float | Tensor
     (near, far), cull = cameras.depth_bounds, _cull(mesh)
-    if (fused := _fused_layer(mesh, clip, cameras, options, cull)) is not None:
-        yield fused
-        return
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
@@ -118,18 +117,24 @@ def _cull(mesh: MergedMesh) -> Cull | Tensor:
     return mesh.by_material(one_sided)
 
 
-def _fused_layer(
-    mesh: MergedMesh, clip: Tensor, cameras: Camera, options: DrawOptions, cull: Cull | Tensor
-) -> _Layer | None:
-    """The only layer, if one opaque texture is all there is to draw."""
-    only, texture = mesh.meshes[0], mesh.materials[0].texture
-    if len(mesh.materials) > 1 or only.uv is None or only.colors is not None:
-        return None
-    if mesh.is_translucent or texture.is_constant or options.shader is not None or options.normals:
-        return None
-    near, far = cameras.depth_bounds
+def _is_one_opaque_texture(mesh: MergedMesh, options: DrawOptions) -> bool:
+    if (
+        len(mesh.materials) > 1
+        or mesh.is_translucent
+        or options.shader is not None
+        or options.normals
+    ):
+        return False
+    return mesh.meshes[0].colors is None and not mesh.materials[0].texture.is_constant
+
+
+def _draw_fused(
+    mesh: Mesh, clip: Tensor, cameras: Camera, cull: Cull | Tensor, options: DrawOptions
+) -> Rendering:
+    (near, far), texture, uv = cameras.depth_bounds, mesh.texture, mesh.uv
+    assert uv is not None
     color, alpha, depth, face = ops.rasterize_textured(
-        *(clip, mesh.faces, cameras.size, texture.image, only.uv.to(clip.dtype), only.uv_faces),
+        *(clip, mesh.faces, cameras.size, texture.image, uv.to(clip.dtype), mesh.uv_faces),
         sampler=texture.sampler,
         bias=texture.bias,
         near=near,
@@ -137,8 +142,7 @@ def _fused_layer(
         cull=cull,
     )
     object_id = face.clamp(max=0) if options.object_ids else None
-    image = Rendering(color, alpha, cameras.view_depth(depth), None, object_id)
-    return _Layer(image, face, depth, None)
+    return Rendering(color, alpha, cameras.view_depth(depth), None, object_id)
 
 
 def _shaded(images: SurfaceImages, options: DrawOptions) -> Rendering:

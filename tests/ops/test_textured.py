@@ -31,17 +31,20 @@ def test_schedules_agree(options):
     assert_schedules_agree(render, *inputs, tolerance=3e-4)
 
 
-def test_equals_the_three_plain_ops(device):
+def test_equals_the_plain_ops(device):
     (clip, faces), uv, texture = soup(5), torch.rand(15, 2), torch.rand(16, 16, 2)
     faces = faces.to(device)
 
     def fused(clip, texture, uv):
-        return ops.rasterize_textured(clip, faces, (8, 16), texture, uv).color
+        return ops.rasterize_textured(clip, faces, (8, 16), ops.mip_pyramid(texture), uv)[:2]
 
     def composed(clip, texture, uv):
         fragments = ops.rasterize(clip, faces, (8, 16), derivatives=True)
         query = ops.interpolate_with_derivatives(uv, faces, fragments)
-        return ops.sample_texture(texture, *query, mask=fragments.mask)
+        color = ops.sample_texture(texture, *query, mask=fragments.mask)
+        return ops.with_silhouette_gradients(
+            [color, fragments.mask[..., None].float()], clip, faces, fragments.face
+        )
 
     found, expected = (
         outputs_and_gradients(f, (clip, texture, uv), device) for f in (fused, composed)
@@ -69,7 +72,7 @@ def test_a_quad_seen_face_on_has_finite_gradients(device):
 
 
 def test_gradcheck():
-    render, inputs = scene(size=(6, 7))
+    render, inputs = scene(size=(6, 7), silhouettes=False)
     inputs = [tensor.double().requires_grad_() for tensor in inputs]
     assert torch.autograd.gradcheck(lambda *x: render(*x).color, inputs, eps=1e-7, fast_mode=True)
 

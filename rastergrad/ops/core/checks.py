@@ -18,7 +18,7 @@ def shape(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) 
     sizes = tensor.shape
     for pattern in allowed:
         if len(pattern) == len(sizes):
-            for expected, size in zip(pattern, sizes, strict=True):
+            for expected, size in zip(pattern, sizes, strict=False):
                 if type(expected) is not str and expected != size:
                     break
             else:

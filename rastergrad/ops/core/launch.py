@@ -38,7 +38,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], exact: bool) -> None:
         kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
         scalars = [name for name, kind in kinds.items() if isinstance(kind, tl.dtype)]
-        self.pointer_count = sum(kind is Pointer for kind in kinds.values())
+        self.absent: list[Any] = [None for kind in kinds.values() if kind is Pointer]
         # A compiled kernel takes an argument for each constexpr, and ignores it.
         self.placeholders = [None for kind in kinds.values() if kind is tl.constexpr]
         self.jitted = triton.jit(function, do_not_specialize=scalars)
@@ -50,38 +50,33 @@ class Kernel:
         """Run on a 1D grid. `constants` holds the constexprs, and may hold `num_warps`."""
         if shapes_only.active or programs == 0:
             return
-        tensors = arguments[: self.pointer_count]
-        for tensor in tensors:
-            if tensor is not None:
-                break
-        device = tensor.get_device()
-        if device < 0:
-            self.launch_generic(programs, arguments, constants)
-        elif device != torch._C._cuda_getDevice():
+        addresses, dtypes, low_bits = self.absent.copy(), self.absent.copy(), 0
+        for position in range(len(addresses)):
+            if (tensor := arguments[position]) is not None:
+                addresses[position] = address = tensor.data_ptr()
+                dtypes[position], some = tensor.dtype, tensor
+                low_bits |= address
+        device = some.get_device()
+        if device >= 0 and device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(programs, *arguments, **constants)
-        else:
-            addresses = [t if t is None else t.data_ptr() for t in tensors]
-            # All that Triton compiles a kernel for, found at a third of the cost of its own route.
-            variant = (
-                device,
-                *[t if t is None else t.dtype for t in tensors],
-                *[not address or address % 16 == 0 for address in addresses],
-                *constants.items(),
-            )
-            if (compiled := self.compiled.get(variant)) is None:
-                self.compiled[variant] = self.launch_generic(programs, arguments, constants)
-                return
+        elif device < 0 or low_bits % 16:
+            self.launch_generic(programs, arguments, constants)
+        # With aligned tensors, this is all that Triton compiles a kernel for.
+        elif compiled := self.compiled.get(variant := (device, *dtypes, *constants.items())):
+            stream = torch._C._cuda_getCurrentRawStream(device)
             compiled.run(
-                *(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device)),
-                *(compiled.function, compiled.packed_metadata, None, None, None),  # no hooks
-                *(*addresses, *arguments[self.pointer_count :], *self.placeholders),
+                *(programs, 1, 1, stream, compiled.function, compiled.packed_metadata),
+                *(None, None, None),  # no hooks
+                *(*addresses, *arguments[len(addresses) :], *self.placeholders),
             )
+        else:
+            self.compiled[variant] = self.launch_generic(programs, arguments, constants)
 
     def launch_generic(
         self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
     ) -> Any:
-        """Triton's own route, which compiles if it must, or interprets."""
+        """Triton's own route, which compiles if it must, or interprets. It costs twice the time."""
         if not triton.knobs.runtime.interpret:
             constants = {name: _for_compiler(value) for name, value in constants.items()}
         return self.jitted[(programs,)](*arguments, **constants, **self.options)
@@ -115,7 +110,8 @@ def power_of_two(count: int) -> int:
 
 def batch_stride(tensor: torch.Tensor | None) -> int:
     """Rows from one view to the next in `tensor` [B, N, ...]; 0 where a batch of 1 is shared."""
-    return 0 if tensor is None or tensor.shape[0] == 1 else tensor.shape[1]
+    shape = (1, 0) if tensor is None else tensor.shape
+    return 0 if shape[0] == 1 else shape[1]
 
 
 def empty_if(needed: bool, like: torch.Tensor | None) -> torch.Tensor | None:

@@ -85,9 +85,12 @@ def _fill(tensors: "Tensors") -> list[Tensor]:
 
 
 def _unshared(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
-    """An operator may not pass an argument through, as kernels that only add a gradient do."""
-    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return [r.clone() if any(shares(r, a) for a in arguments) else r for r in results]
+    """An operator's results may not share memory with its arguments or with each other."""
+    shares, unshared = torch._C._is_alias_of, []  # type: ignore[attr-defined]
+    for result in results:
+        aliased = any(shares(result, other) for other in (*arguments, *unshared))
+        unshared.append(result.clone() if aliased else result)
+    return unshared
 
 
 def _thin(tensors: Sequence[Tensor]) -> "Tensors":

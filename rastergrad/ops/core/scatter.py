@@ -5,7 +5,7 @@ kernel therefore runs twice. The first run finds each element's largest term, an
 the terms as 64-bit integers in units of that size, which is exact in any order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +24,15 @@ _LEAST_POOL = tl.constexpr(12)
 def launch_scatter(
     kernel: Kernel, programs: int, like: Sequence[Tensor | None], *arguments: Any, **constants: Any
 ) -> list[Tensor | None]:
-    """Run a kernel whose first arguments are targets of `scatter_add`, and return their sums.
+    """`scatter_sums` for one kernel, whose first arguments are the targets."""
+    return scatter_sums(lambda *targets: kernel(programs, *targets, *arguments, **constants), like)
 
-    Each target is float32, has the shape of its entry in `like`, and is None where that is None.
-    The kernel may run twice, so its other stores must not accumulate.
+
+def scatter_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Call `launch(*targets)`, whose kernels `scatter_add` into the targets, and return the sums.
+
+    Each sum is float32, has the shape of its entry in `like`, and is None where that is None.
+    `launch` may be called twice, so its other stores must not accumulate.
     """
 
     def zeros(dtype: torch.dtype) -> list[Tensor | None]:
@@ -35,12 +40,12 @@ def launch_scatter(
 
     if not torch.are_deterministic_algorithms_enabled():
         sums = zeros(torch.float32)
-        kernel(programs, *sums, *arguments, **constants)
+        launch(*sums)
         return sums
     peaks = zeros(torch.int32)
-    kernel(programs, *peaks, *arguments, **constants)
+    launch(*peaks)
     pairs = [p if p is None else torch.stack([p, torch.zeros_like(p)], -1).long() for p in peaks]
-    kernel(programs, *pairs, *arguments, **constants)
+    launch(*pairs)
     return [
         None
         if peak is None or pair is None
@@ -51,7 +56,7 @@ def launch_scatter(
 
 @triton.jit
 def scatter_add(target: Pointer, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """`target[offsets] += values`. The target's dtype tells which run of `launch_scatter` it is."""
+    """`target[offsets] += values`. The target's dtype tells which run of `scatter_sums` it is."""
     if target.dtype.element_ty == tl.float32:
         tl.atomic_add(target + offsets, values, mask, sem="relaxed")
     elif target.dtype.element_ty == tl.int32:

@@ -11,7 +11,7 @@ from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.sampling import filters, footprints
 from rastergrad.ops.sampling.footprints import Footprint
-from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
+from rastergrad.ops.sampling.pyramid import Pyramid, checked_level, mip_pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, SUPPORT, Sampler, Wrap
 from rastergrad.ops.sampling.texture_array import TextureArray
 
@@ -55,30 +55,39 @@ def sample_texture(
         checks.index_range_on_cpu(where, "layer", layer, texture.table.shape[0], lowest=-1)
         mask = layer if mask is None else layer.where(mask, -1)
     bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
-    options, pyramid = checked_arguments(where, texture, pixels[0], sampler, bias)
-    (color,) = _lookup(options, pyramid.texels, pyramid.table, uv, uv_derivatives, bias_map, mask)
+    texels, table, channels = checked_texture(where, texture, pixels[0])
+    options, levels = checked_options(where, sampler, bias, channels)
+    if table is None:
+        texels, table, _, _ = mip_pyramid(texels, levels)
+    (color,) = _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)
     return color  # type: ignore[no-any-return]
 
 
-def checked_arguments(
-    where: str,
-    texture: Tensor | Pyramid | TextureArray,
-    batch: int,
-    sampler: Sampler,
-    bias: float | Tensor,
-) -> tuple[Options, Pyramid | TextureArray]:
+def checked_options(
+    where: str, sampler: Sampler, bias: float | Tensor, channels: int
+) -> tuple[Options, int | None]:
+    """The options, and how many levels the lookup can reach; None for all."""
     sampler = sampler.checked(where)
-    if sampler.footprint == "point":
-        sampler = sampler._replace(anisotropy=1)
-    if not isinstance(texture, Pyramid | TextureArray):
-        finest_only = sampler.footprint == "point" and not isinstance(bias, Tensor) and bias <= 0
-        texture = mip_pyramid(texture, 1 if finest_only else None)
-    if texture.texels.shape[0] not in (1, batch):
-        raise ValueError(
-            f"{where}: texture's batch must be 1 or {batch}, got {texture.texels.shape[0]}"
-        )
     constant_bias = 0.0 if isinstance(bias, Tensor) else float(bias)
-    return Options(sampler, texture.channels, constant_bias), texture
+    if sampler.footprint != "point":
+        return Options(sampler, channels, constant_bias), None
+    finest_only = not isinstance(bias, Tensor) and bias <= 0
+    sampler = sampler._replace(anisotropy=1, blend_levels=sampler.blend_levels and not finest_only)
+    return Options(sampler, channels, constant_bias), 1 if finest_only else None
+
+
+def checked_texture(
+    where: str, texture: Tensor | Pyramid | TextureArray, batch: int
+) -> tuple[Tensor, Tensor | None, int]:
+    """An image [1 or B, H, W, C] and None, or packed texels and their table; and the channels."""
+    if isinstance(texture, Pyramid | TextureArray):
+        values, table, channels = texture.texels, texture.table, texture.channels
+    else:
+        values, table = checked_level(where, texture), None
+        channels = values.shape[3]
+    if values.shape[0] not in (1, batch):
+        raise ValueError(f"{where}: texture's batch must be 1 or {batch}, got {values.shape[0]}")
+    return values, table, channels
 
 
 class _Query(NamedTuple):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.op import Op
 from rastergrad.ops.sampling.filters import area_share
 
 Sizes = tuple[tuple[int, int], ...]
@@ -49,19 +49,27 @@ def mip_pyramid(
     given = [texture] if isinstance(texture, Tensor) else list(texture)[:levels]
     if not given or (levels is not None and levels < 1):
         raise ValueError(f"{where}: a pyramid needs at least one level, got none")
-    for position, level in enumerate(given):
-        checks.floating(where, "texture", level, ("H", "W", "C"), ("B", "H", "W", "C"))
-        checks.image_size(where, "texture", level.shape[-3:-1])
-        given[position] = level if level.dim() == 4 else level[None]
-    batch, height, width, channels = given[0].shape
+    given = [checked_level(where, level) for level in given]
+    batch, _, _, channels = given[0].shape
     for level in given[1:]:
         checks.shape(where, "each level", level, (batch, "H", "W", channels))
-    count = len(given) if listed else int(max(height, width)).bit_length()
+    count = len(given) if listed else level_count(given[0], levels)
     sizes = sizes_of(given)
     if listed and level_offsets(sizes)[-1] > MAX_TEXELS:
         raise ValueError(f"{where}: levels must hold at most {MAX_TEXELS} texels, got {sizes}")
-    texels, table = _mip_pyramid(Options(min(count, levels or count)), *given)
+    texels, table = _mip_pyramid(Options(count), *given)
     return Pyramid(texels, table, sizes, channels)
+
+
+def checked_level(where: str, level: Tensor) -> Tensor:  # [B, H, W, C]
+    checks.floating(where, "texture", level, ("H", "W", "C"), ("B", "H", "W", "C"))
+    checks.image_size(where, "texture", level.shape[-3:-1])
+    return level if level.dim() == 4 else level[None]
+
+
+def level_count(finest: Tensor, most: int | None) -> int:
+    count = int(max(finest.shape[1:3])).bit_length()
+    return min(count, most or count)
 
 
 def sizes_of(levels: Sequence[Tensor]) -> Sizes:
@@ -84,7 +92,7 @@ def padded_channels(channels: int) -> int:
     return channels if channels <= 2 else (channels + 3) // 4 * 4
 
 
-def portable(options: Options, *given: Tensor) -> Tensors:
+def portable(options: Options, *given: Tensor) -> tuple[Tensor, Tensor]:
     sizes, channels = level_sizes(sizes_of(given), options.levels), given[0].shape[-1]
     dtype = torch.promote_types(given[0].dtype, torch.float32)
     levels = [F.pad(level.to(dtype), (0, padded_channels(channels) - channels)) for level in given]

@@ -5,7 +5,7 @@ one launch makes up to six levels. That holds while sides halve exactly, or the 
 level; any other halving reads across squares, and is a stage of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -30,29 +30,35 @@ from rastergrad.ops.sampling.pyramid import (
 
 filters = for_triton(filter_formulas)
 
-_SIDE_BITS, _SIDE = 6, 64
-SIDE_BITS, SIDE = tl.constexpr(_SIDE_BITS), tl.constexpr(_SIDE)
+SIDE_BITS, SIDE = tl.constexpr(6), tl.constexpr(64)
 
 
-class Stage(NamedTuple):
-    finest: int
-    halvings: int
-    given: bool  # the finest level comes from the caller
+class Launch(NamedTuple):
+    programs: int  # for each texture of the batch
+    given: int | None  # which of the caller's levels it reads, or writes the gradient of
+    scalars: tuple[int, ...]
 
 
-@lru_cache(maxsize=256)
-def _plan(given_sizes: Sizes, count: int) -> tuple[Sizes, list[int], list[Stage]]:
-    """Every level's size and first texel, and the stages."""
-    sizes = level_sizes(given_sizes, count)
-    finest, given, exact = len(given_sizes) - 1, True, True
-    stages = [Stage(level, 0, True) for level in range(finest)]
-    for level in range(finest, count - 1):
+class Plan(NamedTuple):
+    texel_count: int
+    first_derived: int  # the first texel of the levels that are averaged
+    builds: list[Launch]
+    folds: list[Launch]
+    build_constants: dict[str, Any]
+    fold_constants: dict[str, Any]
+
+
+def _stages(sizes: Sizes, given_count: int) -> Iterator[tuple[int, int, bool]]:
+    """Each stage's finest level, its number of halvings, and whether it copies that level in."""
+    finest, copies, exact = given_count - 1, True, True
+    yield from ((level, 0, True) for level in range(finest))
+    for level in range(finest, len(sizes) - 1):
         was_exact, exact = exact, all(side == 1 or side % 2 == 0 for side in sizes[level])
-        fits = was_exact and exact and level - finest < _SIDE_BITS
-        if not fits and max(sizes[finest]) > _SIDE:
-            stages.append(Stage(finest, level - finest, given))
-            finest, given = level, False
-    return sizes, level_offsets(sizes), [*stages, Stage(finest, count - 1 - finest, given)]
+        fits = was_exact and exact and level - finest < SIDE_BITS.value
+        if not fits and max(sizes[finest]) > SIDE.value:
+            yield finest, level - finest, copies
+            finest, copies = level, False
+    yield finest, len(sizes) - 1 - finest, copies
 
 
 def _constants(channels: int, warps: int) -> dict[str, Any]:
@@ -61,24 +67,47 @@ def _constants(channels: int, warps: int) -> dict[str, Any]:
     return {"CHANNELS": channels, "PADDED": padded, "BLOCK": block, "num_warps": warps}
 
 
-def _squares(size: tuple[int, int]) -> int:
-    return blocks(size[0], _SIDE) * blocks(size[1], _SIDE)
+@lru_cache(maxsize=256)
+def _plan_for(given_sizes: Sizes, count: int, channels: int) -> Plan:
+    sizes, last_given = level_sizes(given_sizes, count), len(given_sizes) - 1
+    offsets = level_offsets(sizes)
+    total, first_derived = offsets[-1], offsets[last_given + 1]
+    builds, folds = [], []
+    for finest, halvings, copies in _stages(sizes, len(given_sizes)):
+        height, width = sizes[finest]
+        programs = blocks(height, SIDE.value) * blocks(width, SIDE.value)
+        scalars = total, finest, halvings, offsets[finest], height, width
+        builds.append(Launch(programs, finest if copies else None, scalars))
+        last = count - 1 if finest >= last_given else finest
+        # A stage shares its coarsest level with the next, whose fold has already summed it.
+        coarsest = last if finest + halvings == last else finest + halvings - 1
+        if coarsest >= finest:
+            given = finest if finest <= last_given else None
+            folds.append(Launch(programs, given, (total, first_derived, finest, coarsest, last)))
+    constants = _constants(channels, warps=8), _constants(channels, warps=4)
+    return Plan(total, first_derived, builds, folds[::-1], *constants)
 
 
-def forward(options: Options, *given: Tensor) -> Tensors:
-    sizes, offsets, stages = _plan(sizes_of(given), int(options.levels))
-    batch, _, _, channels = given[0].shape
-    constants = _constants(int(channels), warps=8)
-    texels = given[0].new_empty(batch, offsets[-1], constants["PADDED"], dtype=torch.float32)
-    table = given[0].new_empty(len(sizes), 4, dtype=torch.int32)
-    for finest, halvings, is_given in stages:
-        _build(
-            batch * _squares(sizes[finest]),
-            *(texels, table, given[finest] if is_given else None),
-            *(offsets[-1], finest, halvings, offsets[finest], *sizes[finest]),
-            **constants,
-        )
+def _plan(options: Options, given: Sequence[Tensor]) -> Plan:
+    return _plan_for(sizes_of(given), int(options.levels), int(given[0].shape[3]))
+
+
+def forward(options: Options, *given: Tensor) -> tuple[Tensor, Tensor]:
+    plan, batch = _plan(options, given), given[0].shape[0]
+    shape = batch, plan.texel_count, plan.build_constants["PADDED"]
+    texels = given[0].new_empty(shape, dtype=torch.float32)
+    table = given[0].new_empty((options.levels, 4), dtype=torch.int32)
+    for programs, level, scalars in plan.builds:
+        source = None if level is None else given[level]
+        _build(batch * programs, texels, table, source, *scalars, **plan.build_constants)
     return texels, table
+
+
+def stand_in(options: Options, finest: Tensor) -> Tensor:
+    """A tensor with the shape of the texels, and no memory."""
+    plan = _plan(options, [finest])
+    shape = finest.shape[0], plan.texel_count, plan.build_constants["PADDED"]
+    return finest.new_empty_strided(shape, (0, 0, 0), dtype=torch.float32)
 
 
 def backward(
@@ -88,23 +117,15 @@ def backward(
     kept: Sequence[Tensor],
     grads: Sequence[Tensor],
 ) -> Tensors:
-    sizes, offsets, stages = _plan(sizes_of(given), int(options.levels))
-    (batch, _, _, channels), grad_texels = given[0].shape, grads[0]
-    constants, first_derived = _constants(int(channels), warps=4), offsets[len(given)]
+    plan, (batch, _, padded) = _plan(options, given), grads[0].shape
     # Each derived level's own gradient plus that of the levels above it.
-    totals = grad_texels.new_empty(batch, offsets[-1] - first_derived, constants["PADDED"])
-    results = [empty_if(need, level) for need, level in zip(needed, given, strict=True)]
-    for finest, halvings, _ in reversed(stages):
-        source = min(finest, len(given) - 1)
-        last = len(sizes) - 1 if source == len(given) - 1 else source
-        # A stage shares its coarsest level with the next, which has already summed it.
-        coarsest = last if finest + halvings == last else finest + halvings - 1
-        if needed[source] and coarsest >= finest:
+    totals = grads[0].new_empty((batch, plan.texel_count - plan.first_derived, padded))
+    results = list(map(empty_if, needed, given))
+    for programs, level, scalars in plan.folds:
+        if level is None or needed[level]:
+            result = None if level is None else results[level]
             _fold(
-                batch * _squares(sizes[finest]),
-                *(totals, results[source] if finest == source else None, grad_texels, kept[0]),
-                *(offsets[-1], first_derived, finest, coarsest, last),
-                **constants,
+                batch * programs, totals, result, grads[0], kept[0], *scalars, **plan.fold_constants
             )
     return results
 

@@ -74,11 +74,12 @@ def _add(
     texel: tl.tensor,
     weight: tl.tensor,
     grad: tl.tensor,
+    MERGE: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     texel, terms = tl.where(weight != 0, texel, -1), weight[:, None] * grad
-    if PADDED <= 4:  # wider rows spread over the warp's lanes, so pixels are not neighbours
+    if MERGE:
         texel, terms = merge_neighbours(texel, terms, 2)
         texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
     offsets, mask = row_offsets(mipmaps.first_texel + texel, texel >= 0, PADDED)
@@ -103,6 +104,8 @@ def scatter(
     )
     pairs = tl.broadcast_to(grad[:, None, :], [TILE.pixels, 2, grad.shape[1]])
     grad = tl.reshape(pairs, [2 * TILE.pixels, grad.shape[1]])
+    # Wide rows spread over the warp, so pixels are no neighbours; a cubic takes too long to compile.
+    merge: tl.constexpr = PADDED <= 4 and SAMPLER.filter != "bicubic"
     for coarser in range(2 if SAMPLER.blend_levels else 1):
         mip, share = blended_level(mipmaps, query, coarser, SAMPLER)
         count = most_taps(query, query.active & (share > 0), SAMPLER)
@@ -114,8 +117,8 @@ def scatter(
                 for k in tl.static_range(len(texels)):
                     stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)
                     leaving = tl.where(stays, 0.0, weights[k])
-                    _add(target, mipmaps, texels[k], leaving, grad, PADDED, TILE)
+                    _add(target, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
                     held += (next_weights[k] + tl.where(stays, weights[k], 0.0),)
                 texels, weights = next_texels, held
             for k in tl.static_range(len(texels)):
-                _add(target, mipmaps, texels[k], weights[k], grad, PADDED, TILE)
+                _add(target, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)

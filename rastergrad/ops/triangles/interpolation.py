@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
-from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.triangles import barycentric
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
@@ -78,7 +78,7 @@ def portable(
     face: Tensor,
     weights: Tensor | None,  # None if they are packed in `face`
     slopes: Tensor | None,
-) -> Tensors:
+) -> tuple[Tensor, Tensor | None]:
     if weights is None:
         face, weights, _ = unpack(face)
     values = values.to(torch.promote_types(values.dtype, weights.dtype))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks, xp
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
-from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.op import Op
 from rastergrad.ops.triangles import barycentric, visibility
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, Fragments, PackedFragments, pack
@@ -86,7 +86,7 @@ def rasterize_packed(
     return PackedFragments(image, slopes), depth
 
 
-def portable(options: Options, *inputs: Any) -> Tensors:
+def portable(options: Options, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     *geometry, known_face = inputs
     clip, faces = geometry[:2]
     if known_face is None:

@@ -35,7 +35,6 @@ from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 
 barycentric = for_triton(barycentric_formulas)
-PER_LANE = 2
 
 
 def forward(options: Options, *inputs: Any) -> Tensors:
@@ -48,7 +47,7 @@ def forward(options: Options, *inputs: Any) -> Tensors:
     face, depth = clip.new_empty(shape, dtype=torch.int32), clip.new_empty(shape)
     packed = clip.new_empty(*shape, 4) if options.packed else None
     slopes = clip.new_empty(*shape, 2, 2) if options.derivatives else None
-    programs, tile = tiling(*shape, per_lane=PER_LANE)
+    programs, tile = tiling(*shape, per_lane=2)
     _resolve(
         programs,
         *(face, keys, packed, depth, slopes, known_face, clip, faces),

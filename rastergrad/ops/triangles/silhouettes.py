@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
-from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.op import Op
 from rastergrad.ops.triangles import barycentric, boundaries
 from rastergrad.ops.triangles.pixel_pairs import differing_pairs
 from rastergrad.ops.triangles.rasterization import triangles_at
@@ -74,7 +74,7 @@ def portable(
     face: Tensor,
     in_front: Tensor | None,
     *images: Tensor,
-) -> Tensors:
+) -> list[Tensor]:
     pairs = differing_pairs(face, skip_last=options.drtk)
 
     def boundary_shift(part: slice) -> Tensor:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
+from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
+    Tile,
     any_lane,
     load_rows,
     neighbours,
@@ -50,25 +52,52 @@ def backward(
     grads: Tensors,
 ) -> Tensors:
     clip, positions, faces, face, in_front, *images = inputs
-    total = None
-    for image, grad in zip(images, grads, strict=True):
-        if grad is None:
-            continue
-        channels, grad_positions = math.prod(image.shape[3:]), empty_if(needed[1], positions)
-        programs, tile = tiling(*face.shape[:3], channels)
-        (grad_clip,) = launch_scatter(
-            _boundary_gradients,
-            programs,
-            [clip if needed[0] else None],
-            *(grad_positions, grad, image, face, in_front, clip, faces),
-            *(*indexed_sizes(clip, faces), *face.shape[1:], options.limit),
-            DRTK=options.drtk,
-            CHANNELS=channels,
-            **tile,
-        )
-        found = grad_positions if grad_clip is None else grad_clip
-        total = found if total is None else total.add_(found)
-    return *((total, None) if needed[0] else (None, total)), None, None, None, *grads
+    grad_positions = empty_if(needed[1], positions)  # only ever asked for with one image
+
+    def launch(grad_clip: Tensor | None) -> None:
+        for image, grad in zip(images, grads, strict=True):
+            add_boundary_gradients(
+                options, grad_clip, grad_positions, grad, image, face, in_front, clip, faces
+            )
+
+    (grad_clip,) = scatter_sums(launch, [clip if needed[0] else None])
+    return grad_clip, grad_positions, None, None, None, *grads
+
+
+def add_boundary_gradients(
+    options: Options,
+    grad_clip: Tensor | None,
+    grad_positions: Tensor | None,
+    grad: Tensor | None,
+    image: Tensor,
+    face: Tensor,
+    in_front: Tensor | None,
+    clip: Tensor,
+    faces: Tensor,
+) -> None:
+    if grad is None or (grad_clip is None and grad_positions is None):
+        return
+    (batch, height, width), channels = face.shape, math.prod(image.shape[3:])
+    programs, tile = tiling(batch, height, width, channels)
+    _boundary_gradients(
+        programs,
+        *(grad_clip, grad_positions, grad, image, face, in_front, clip, faces),
+        *(*indexed_sizes(clip, faces), height, width, options.limit),
+        DRTK=options.drtk,
+        CHANNELS=channels,
+        **tile,
+    )
+
+
+@triton.jit
+def _has_boundary(
+    face_image: Pointer, face: tl.tensor, tile: Tile, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    differs = face < -1
+    for side in tl.static_range(4):
+        other, _, _ = neighbours(tile, side, height, width)
+        differs |= other.inside & (load_face(face_image, other.index, other.inside) != face)
+    return any_lane(differs & (face >= 0))
 
 
 @kernel
@@ -96,7 +125,7 @@ def _boundary_gradients(
     face = load_face(face_image, tile.index, tile.inside)
     zero = tl.zeros([TILE.pixels], tl.float32)
     grad_x, grad_y, grad_z = zero, zero, zero
-    if any_lane(face >= 0):
+    if _has_boundary(face_image, face, tile, height, width):
         mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
         rows = corner_rows(mesh, tile.view, face)
         a, b, c = load_clip(clip, rows)

@@ -1,15 +1,18 @@
 """The fused path: from triangles to a filtered texture in one op."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.sampling import lookup
+from rastergrad.ops.sampling import lookup, pyramid
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, rasterization, visibility
+from rastergrad.ops.triangles import silhouettes as visibility_gradients
 from rastergrad.ops.triangles.visibility import Cull, Tie, Visibility
 
 
@@ -23,6 +26,10 @@ class TexturedImage(NamedTuple):
 class Options(NamedTuple):
     visibility: Visibility
     lookup: lookup.Options
+    # The op builds its own pyramid, since each further autograd node slows a small step.
+    pyramid: pyramid.Options
+    silhouettes: bool
+    moves: bool  # `clip` or `uv` needs a gradient, which takes the pyramid to find
 
 
 def rasterize_textured(
@@ -39,11 +46,12 @@ def rasterize_textured(
     far: float | Tensor = 1.0,
     cull: Cull | Tensor = "none",
     tie: Tie = "first",
+    silhouettes: bool = True,
 ) -> TexturedImage:
     """`rasterize`, `interpolate_with_derivatives` and `sample_texture`, whose arguments it takes.
 
     On CUDA it stores no barycentrics, UVs or derivatives. Differentiable in the texture, `uv` and
-    `clip`; silhouettes get no gradient here.
+    `clip`. With `silhouettes`, colour and alpha are as from `with_silhouette_gradients`.
     """
     where = "rasterize_textured"
     seen, geometry = visibility.checked_arguments(where, clip, faces, size, near, far, cull, tie)
@@ -53,30 +61,49 @@ def rasterize_textured(
         where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
     )
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
-    filtering, pyramid = lookup.checked_arguments(where, texture, batch, sampler, bias)
-    inputs = pyramid.texels, pyramid.table, uv, uv_faces, *geometry
-    return TexturedImage(*_rasterize_textured(Options(seen, filtering), *inputs))
+    texture, table, channels = lookup.checked_texture(where, texture, batch)
+    filtering, most_levels = lookup.checked_options(where, sampler, bias, channels)
+    levels = pyramid.Options(pyramid.level_count(texture, most_levels) if table is None else 0)
+    moves = clip.requires_grad or uv.requires_grad
+    options = Options(seen, filtering, levels, silhouettes and clip.requires_grad, moves)
+    return TexturedImage(*_rasterize_textured(options, texture, table, uv, uv_faces, *geometry)[:4])
 
 
 def portable(
-    options: Options, texels: Tensor, table: Tensor, uv: Tensor, uv_faces: Tensor, *geometry: Tensor
+    options: Options,
+    texture: Tensor,  # packed texels, if there is a table
+    table: Tensor | None,
+    uv: Tensor,
+    uv_faces: Tensor,
+    *geometry: Tensor,
 ) -> Tensors:
+    texels = texture
+    if table is None:
+        texels, table = pyramid.portable(options.pyramid, texture)
     face, weights, depth, slopes = rasterization.portable(
         rasterization.Options(options.visibility, derivatives=True), *geometry, None
     )
-    assert face is not None
-    assert weights is not None
     image_uv, uv_derivatives = interpolation.portable(
         interpolation.Options(), uv, uv_faces, face, weights, slopes
     )
-    assert image_uv is not None
     covered = face >= 0
     (color,) = lookup.portable(
         options.lookup, texels, table, image_uv, uv_derivatives, None, covered
     )
-    return color, covered[..., None].to(color.dtype), depth, face
+    images: Sequence[Tensor] = color, covered[..., None].to(color.dtype)
+    if options.silhouettes and torch.is_grad_enabled():
+        clip, faces = geometry[:2]
+        images = visibility_gradients.portable(
+            visibility_gradients.Options(), clip, None, faces, face, None, *images
+        )
+    return *images, depth, face
 
 
 _rasterize_textured = Op(
-    "rasterize_textured", Options, portable, f"{__name__}_kernels", keeps=(3,), linear_in=0
+    "rasterize_textured",
+    Options,
+    portable,
+    f"{__name__}_kernels",
+    keeps=(3, 4, 5, 6, 7),
+    linear_in=0,
 )

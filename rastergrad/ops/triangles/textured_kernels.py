@@ -5,6 +5,7 @@ writing and reading them.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +15,7 @@ from torch import Tensor
 from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, kernel
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
+from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
     any_lane,
     lanes_for,
@@ -24,6 +25,7 @@ from rastergrad.ops.core.tiles import (
     store_rows,
 )
 from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.sampling import pyramid_kernels
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     gather,
@@ -34,6 +36,7 @@ from rastergrad.ops.sampling.filter_kernels import (
 from rastergrad.ops.sampling.lookup_kernels import layout
 from rastergrad.ops.sampling.transpose_kernels import scatter
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
+from rastergrad.ops.triangles import silhouettes
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     Rows,
@@ -47,6 +50,7 @@ from rastergrad.ops.triangles.interpolation_kernels import (
     scatter_values_vjp,
     weights_vjp,
 )
+from rastergrad.ops.triangles.silhouettes_kernels import add_boundary_gradients
 from rastergrad.ops.triangles.textured import Options
 from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
@@ -54,18 +58,23 @@ from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visib
 barycentric = for_triton(barycentric_formulas)
 
 
-def forward(options: Options, *inputs: Tensor) -> Tensors:
-    texels, table, _, _, clip, *_ = inputs
-    seen = options.visibility
-    keys = find_visible(seen, Geometry(*inputs[4:]))
+def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Tensor) -> Tensors:
+    seen, texels, clip = options.visibility, texture, inputs[2]
+    keys = find_visible(seen, Geometry(*inputs[2:]))
+    is_built = table is None
+    if table is None:
+        texels, table = pyramid_kernels.forward(options.pyramid, texture)
     shape = seen.batch, seen.height, seen.width
     color, alpha = clip.new_empty(*shape, options.lookup.channels), clip.new_empty(*shape, 1)
     outputs = color, alpha, clip.new_empty(shape), clip.new_empty(shape, dtype=torch.int32)
-    programs, scalars, constants = layout(options.lookup, texels, table, shape)
-    _shade(
-        programs, *outputs, keys, *inputs[:6], *_sizes(inputs), *scalars, TIE=seen.tie, **constants
+    programs, arguments, constants = _layout(options, texels, table, *inputs[:4])
+    _shade(programs, *outputs, keys, *arguments, TIE=seen.tie, **constants)
+    return (
+        *outputs,
+        table if is_built else None,
+        texels if is_built and options.moves else None,
+        *((color.detach(), alpha.detach()) if options.silhouettes else (None, None)),
     )
-    return outputs
 
 
 def backward(
@@ -75,21 +84,40 @@ def backward(
     kept: Sequence[Tensor],
     grads: Tensors,
 ) -> Tensors:
-    (texels, table, *_), (face,), (grad_color, _, grad_depth, _) = inputs, kept, grads
-    programs, scalars, constants = layout(options.lookup, texels, table, face.shape)
-    grad_texels, grad_uv, grad_clip = launch_scatter(
-        _shade_backward,
-        programs,
-        [inputs[position] if needed[position] else None for position in (0, 2, 4)],
-        *(grad_color, grad_depth, face, *inputs[:6], *_sizes(inputs), *scalars),
-        **constants,
+    (texture, given_table, uv, uv_faces, clip, faces), (face, table, texels, *images) = (
+        inputs[:6],
+        kept,
     )
-    return grad_texels, None, grad_uv, None, grad_clip
+    if given_table is not None:
+        texels, table = texture, given_table
+    elif texels is None:
+        texels = pyramid_kernels.stand_in(options.pyramid, texture)
+    programs, arguments, constants = _layout(options, texels, table, uv, uv_faces, clip, faces)
+
+    def launch(*targets: Tensor | None) -> None:
+        _shade_backward(programs, *targets, grads[0], grads[2], face, *arguments, **constants)
+        if options.silhouettes:
+            for image, grad in zip(images, grads, strict=False):
+                add_boundary_gradients(
+                    silhouettes.Options(), targets[2], None, grad, image, face, None, clip, faces
+                )
+
+    grad_texture, grad_uv, grad_clip = scatter_sums(
+        launch,
+        [t if need else None for t, need in zip((texels, uv, clip), needed[::2], strict=False)],
+    )
+    if grad_texture is not None and given_table is None:
+        (grad_texture,) = pyramid_kernels.backward(
+            options.pyramid, [True], [texture], [table], [grad_texture]
+        )
+    return grad_texture, None, grad_uv, None, grad_clip
 
 
-def _sizes(inputs: Sequence[Tensor]) -> tuple[int, ...]:
-    uv, uv_faces, clip, faces = inputs[2:6]
-    return *indexed_sizes(clip, faces), *indexed_sizes(uv, uv_faces)[1:]
+def _layout(options: Options, *inputs: Tensor) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    texels, table, uv, uv_faces, clip, faces = inputs
+    programs, scalars, constants = layout(options.lookup, texels, table, options.visibility[:3])
+    sizes = *indexed_sizes(clip, faces), *indexed_sizes(uv, uv_faces)[1:]
+    return programs, (*inputs, *sizes, *scalars), constants
 
 
 @triton.jit

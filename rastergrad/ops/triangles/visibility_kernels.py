@@ -243,7 +243,8 @@ def _draw_small(
     team: tl.constexpr = WALK.rows * WALK.columns
     per_program: tl.constexpr = WARP // team * WALK.rounds
     programs_per_view = tl.cdiv(face_count, per_program)
-    view = (tl.program_id(0) // programs_per_view).to(tl.int64)
+    # Last view first: its keys were cleared last, and the first view's are read next.
+    view = (batch - 1 - tl.program_id(0) // programs_per_view).to(tl.int64)
     lane = tl.arange(0, WARP)
     for first in range(0, per_program, WARP // team):
         index = tl.program_id(0) % programs_per_view * per_program + first + lane // team
