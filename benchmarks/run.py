@@ -12,6 +12,8 @@ from benchmarks import mesh_tasks, point_tasks
 from benchmarks.contest import mebibytes, milliseconds
 
 FOLDER = Path(__file__).parent
+# Rows quicker than this are timed again without autograd's hand-over to its CUDA thread.
+HOST_BOUND_MS = 2.5
 TASKS = {**mesh_tasks.TASKS, **point_tasks.TASKS}
 
 
@@ -32,6 +34,10 @@ def measure(target: dict[str, str], device: str) -> dict[str, Any]:
         row |= {"peer": peer, "peer_ms": times[peer]}
         row |= {"peer_mib": mebibytes(contest.peers[peer], device), "same_run": True}
         row |= {f"{name}_ms": time for name, time in times.items() if name != peer}
+        if device == "cuda" and row["ms"] < HOST_BOUND_MS and times[peer] < 5 * HOST_BOUND_MS:
+            with torch.autograd.set_multithreading_enabled(False):
+                row["one_thread_ms"] = milliseconds(contest.ours, device)
+                row["one_thread_peer_ms"] = milliseconds(contest.peers[peer], device)
     else:
         row |= {"peer": target["peer"], "peer_ms": float(target["peer_ms"])}
         row |= {"peer_mib": float(target["peer_mib"]), "same_run": False}
@@ -53,12 +59,10 @@ def main() -> None:
             args.workloads or target.values()
         ):
             rows.append(row := measure(target, args.device))
-            print(
-                f"{row['task']:20} {row['workload']:9} {row['ms']:8.3f} ms {row['mib'] or 0:5.0f} MiB"
-                f" | {row['peer']:10} {row['peer_ms']:8.3f} ms {row['peer_mib'] or 0:5.0f} MiB"
-                f" | {row['peer_ms'] / row['ms']:6.2f}× (target {target['target']})",
-                flush=True,
-            )
+            ours = f"{row['ms']:8.3f} ms {row['mib'] or 0:5.0f} MiB"
+            peer = f"{row['peer']:13} {row['peer_ms']:8.3f} ms {row['peer_mib'] or 0:5.0f} MiB"
+            ratio = f"{row['peer_ms'] / row['ms']:6.2f}× (target {target['target']})"
+            print(f"{row['task']:20} {row['workload']:12} {ours} | {peer} | {ratio}", flush=True)
     args.output.write_text(json.dumps(rows, indent=1) + "\n")
 
 

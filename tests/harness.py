@@ -92,7 +92,7 @@ def soup(count, batch=1, size=0.6):
 
 
 def quad(z=0.0, half=1.0):
-    """A square facing the viewer: clip [1, 4, 4], faces [2, 3] with their fronts shown, uv [4, 2]."""
+    """A square that shows its front: clip [1, 4, 4], faces [2, 3] and uv [4, 2]."""
     uv = torch.tensor([[0.0, 0.0], [0.0, 1.0], [1.0, 1.0], [1.0, 0.0]])
     clip = torch.cat([half * (2 * uv - 1), torch.full((4, 1), z), torch.ones(4, 1)], 1)[None]
     return clip, torch.tensor([[0, 1, 2], [0, 2, 3]], dtype=torch.int32), uv

@@ -116,7 +116,7 @@ def screen_space_uv_derivative(
     values = torch.cat([at_corners, corners[..., 2:]], -1).flatten(1, 2)
     own_corners = torch.arange(values.shape[1], device=v.device).view(-1, 3)
     image = _interpolate(where, values, own_corners, index_img.where(mask, -1), bary_img)
-    return (image[..., :4] * image[..., 4:]).unflatten(-1, (2, 2))
+    return torch.unflatten(image[..., :4] * image[..., 4:], -1, (2, 2))
 
 
 def edge_grad_estimator(
@@ -159,7 +159,7 @@ def mipmap_grid_sample(
     force_max_aniso: bool = False,
     clip_grad: bool = False,
 ) -> Tensor:  # [N, C, Ho, Wo]
-    """Differentiable in the levels and `grid`. Any number of levels works, as do aligned corners."""
+    """Differentiable in the levels and `grid`. Takes any number of levels, and aligned corners."""
     where = "mipmap_grid_sample"
     checks.choice(where, "mode", mode, Mode)
     checks.choice(where, "padding_mode", padding_mode, Padding)

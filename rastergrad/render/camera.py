@@ -262,7 +262,7 @@ class Camera:
         return ops.transform_points(self.clip_from_world, points)
 
     def rays(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 3], [B, H, W, 3, 2]
-        """World directions through the pixels, one unit deep, and their change per column and row."""
+        """World directions through the pixels, one unit deep, and their screen derivatives."""
         axes = self.world_from_camera[:, None, None, :3, :3]
         steps = axes[..., :2] / self.focal[:, None, None, None] * (self.projection == "perspective")
         y, x = (
@@ -316,7 +316,7 @@ def _sheared(pose: Tensor, skew: Tensor) -> Tensor:
 
 
 def _perpendicular(axis: Tensor, other: Tensor) -> Tensor:
-    """The unit vectors [..., 3] along `axis` × `other`; if those are parallel, any across `axis`."""
+    """Unit vectors [..., 3] along `axis` × `other`; if those are parallel, any across `axis`."""
     axis, other = torch.broadcast_tensors(axis, F.normalize(other, dim=-1))
     across = torch.linalg.cross(axis, other)
     spare = F.one_hot(axis.abs().argmin(-1), 3).to(axis.dtype)

@@ -63,7 +63,8 @@ class MergedMesh:
             return smooth
         values, faces = _joined([smooth, self.flat_normals])
         is_smooth = self._per_face([mesh.smooth for mesh in self.meshes])
-        return Attribute(values, torch.where(is_smooth[:, None] > 0, *faces.unflatten(0, (2, -1))))
+        smooth_faces, flat_faces = faces.tensor_split(2)
+        return Attribute(values, smooth_faces.where(is_smooth[:, None] > 0, flat_faces))
 
     @cached_property
     def face_materials(self) -> Tensor:  # [F] into `materials`

@@ -149,7 +149,7 @@ def _area_vectors(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., F, 3]
 
 def _unit(vectors: Tensor) -> Tensor:
     """Zero vectors stay so, with no gradient. Small ones, as of small faces, are still scaled."""
-    length = vectors.norm(dim=-1, keepdim=True)
+    length: Tensor = vectors.norm(dim=-1, keepdim=True)
     return vectors / length.where(length > 0, torch.inf)
 
 

@@ -79,7 +79,7 @@ def draw_mesh(
             *(clip, mesh.faces, layer.face),
             in_front=near,
         )
-        behind = Rendering(color, alpha, image.depth, *normals or [None], image.object_id)
+        behind = image._replace(color=color, alpha=alpha, normals=normals[0] if normals else None)
     assert behind is not None
     return behind
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.render.camera import Camera
+from rastergrad.render.lights import Surface, dot
 from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.point_renderer import PointRenderer
@@ -31,6 +32,7 @@ _SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".gif"
 # Pictures up to this size are drawn twice as large and averaged down.
 _SUPERSAMPLED = 1024
 _FILL = 0.92
+_AMBIENT = 0.25
 # This share of a cloud, at each end of each axis, may be left out of the frame as stray.
 _STRAY = 0.002
 _LOW_COLOR, _HIGH_COLOR = (0.02, 0.06, 0.35), (0.9, 0.5, 0.05)
@@ -51,7 +53,8 @@ def render_file(
 ) -> None:
     """Draw a mesh or a point cloud on white. Several `frames` make one turn around `up`, as a GIF.
 
-    Angles are in degrees. A cloud without colours is coloured by height.
+    Angles are in degrees. A mesh is lit from the camera; a cloud without colours is coloured by
+    height.
     """
     model, output = Path(model), Path(output)
     _check_request(output, size, frames, azimuth, elevation)
@@ -68,7 +71,7 @@ def render_file(
     bounds, canvas = bounding_box(outline), (factor * size, factor * size)
     cameras = Camera.orbit(bounds, frames, size=canvas, elevation=elevation, azimuth=azimuth, up=up)
     cameras = _zoomed_to(cameras, outline)
-    renderer = PointRenderer() if isinstance(drawn, PointCloud) else TextureRenderer()
+    renderer = PointRenderer() if isinstance(drawn, PointCloud) else TextureRenderer(_headlight)
     drawn.to(device)
 
     def draw(frame: int) -> Tensor:  # [size, size, 3]
@@ -82,6 +85,13 @@ def render_file(
     else:
         encoded = encode_image(draw(0), output.suffix)
     write_files({output: encoded})
+
+
+def _headlight(surface: Surface) -> Tensor:
+    """Shows a model's shape, and its own colour where it faces the camera."""
+    return surface.color * (
+        _AMBIENT + (1 - _AMBIENT) * dot(surface.normal, surface.to_camera).relu()
+    )
 
 
 def _check_request(output: Path, size: int, frames: int, *angles: float) -> None:

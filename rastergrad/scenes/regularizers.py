@@ -29,7 +29,7 @@ def normal_consistency_loss(mesh: Mesh) -> Tensor:
     # The face across each edge, wound like this one whatever its own order is.
     across = torch.stack([faces.roll(1, 1), faces.roll(-1, 1), opposite.clamp(min=0)], -1)
     beside = face_normals(vertices, across.flatten(0, 1)).unflatten(-2, (-1, 3))
-    bend = 1 - (face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
+    bend: Tensor = 1 - (face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
     return (bend * shared).sum() / shared.expand_as(bend).sum().clamp(min=1)
 
 

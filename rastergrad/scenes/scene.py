@@ -143,7 +143,9 @@ class Scene(nn.Module):
     def _placed_points(self) -> list[Tensor]:
         """Each object's vertices or positions in world space, in the order of `names`."""
         names = self.names
-        matrices = pose_matrices([self.poses[name] for name in names]) if names else []
+        if not names:
+            return []
+        matrices = pose_matrices([self.poses[name] for name in names])
         return [
             ops.transform_points(matrix[None], _points_of(getattr(self, name)))[..., :3].squeeze(0)
             for name, matrix in zip(names, matrices, strict=True)

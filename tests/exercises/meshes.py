@@ -47,7 +47,11 @@ def transform_points(device, scale):
 
 def sample_cube(device, scale):
     directions = torch.randn(1, 2 * scale, 7, 3)
-    return ops.sample_cube, [torch.rand(6, 4, 4, 3), directions, 0.3 * torch.randn(*directions.shape, 2)]
+    return ops.sample_cube, [
+        torch.rand(6, 4, 4, 3),
+        directions,
+        0.3 * torch.randn(*directions.shape, 2),
+    ]
 
 
 def _rasterized(device, scale):
@@ -60,7 +64,11 @@ def _rasterized(device, scale):
 
 def with_silhouette_gradients(device, scale):
     faces, fragments, inputs = _rasterized(device, scale)
-    return lambda color, clip: ops.with_silhouette_gradients([color], clip, faces, fragments.face), inputs
+
+    def call(color, clip):
+        return ops.with_silhouette_gradients([color], clip, faces, fragments.face)
+
+    return call, inputs
 
 
 def antialias(device, scale):

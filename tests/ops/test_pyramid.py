@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from harness import assert_schedules_agree
@@ -19,7 +21,7 @@ def test_each_level_averages_the_last_by_area(device, size):
     levels = ops.mip_pyramid(texture).levels
     assert torch.equal(levels[0], texture)
     assert levels[-1].shape == (2, 1, 1, 3)
-    for fine, coarse in zip(levels, levels[1:], strict=False):
+    for fine, coarse in pairwise(levels):
         assert coarse.shape[1:3] == tuple(max(side // 2, 1) for side in fine.shape[1:3])
         torch.testing.assert_close(coarse, area_average(fine, coarse.shape[1:3]))
 

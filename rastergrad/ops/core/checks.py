@@ -50,9 +50,8 @@ def index_range(where: str, name: str, indices: Tensor, count: int, lowest: int 
     if indices.numel() > 0:
         low, high = map(int, indices.aminmax())
         if low < lowest or high >= count:
-            raise ValueError(
-                f"{where}: {name} must lie in [{lowest}, {count}), got {low if low < lowest else high}"
-            )
+            found = low if low < lowest else high
+            raise ValueError(f"{where}: {name} must lie in [{lowest}, {count}), got {found}")
 
 
 def index_range_on_cpu(where: str, name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
@@ -89,6 +88,15 @@ def image_size(where: str, name: str, size: Sequence[int]) -> tuple[int, int]:
     if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
         raise ValueError(f"{where}: {name} must be from 1 to {MAX_SIDE}, got {height}×{width}")
     return height, width
+
+
+def depth_bound(
+    where: str, name: str, bound: float | Tensor, size: tuple[int, int], otherwise: float
+) -> tuple[float, Tensor | None]:
+    """A bound as a number and no map, or as `otherwise` and a map [B, H, W]."""
+    if isinstance(bound, Tensor):
+        return otherwise, geometry(where, name, bound, ("B", *size)).detach()
+    return float(bound), None
 
 
 def device(where: str, name: torch.device | str) -> torch.device:

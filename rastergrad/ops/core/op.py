@@ -78,12 +78,12 @@ class Op(Generic[Options]):
         on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
         if in_float64 or not on_kernels or torch._C._are_functorch_transforms_active():
             return self.run_portable(options, inputs)
-        inputs = _contiguous(inputs)
+        dense = _contiguous(inputs)
         if torch.compiler.is_compiling():
-            return registration.call(self.operator, options, inputs)
+            return registration.call(self.operator, options, dense)
         if differentiated and torch.is_grad_enabled():
-            return _apply(self, options, *inputs)
-        return self.kernels.forward(options, *inputs)
+            return _apply(self, options, *dense)
+        return self.kernels.forward(options, *dense)
 
     @cached_property
     def kernels(self) -> Any:
@@ -184,4 +184,4 @@ class _KernelFunction(torch.autograd.Function):
 
 
 # `Function.apply` without its Python preamble, which serves only `torch.func`.
-_apply = super(torch.autograd.Function, _KernelFunction).apply  # type: ignore[attr-defined]
+_apply = super(torch.autograd.Function, _KernelFunction).apply

@@ -86,7 +86,8 @@ def _fill(tensors: "Tensors") -> list[Tensor]:
 
 def _unshared(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
     """An operator's results may not share memory with its arguments or with each other."""
-    shares, unshared = torch._C._is_alias_of, []  # type: ignore[attr-defined]
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
+    unshared: list[Tensor] = []
     for result in results:
         aliased = any(shares(result, other) for other in (*arguments, *unshared))
         unshared.append(result.clone() if aliased else result)

@@ -118,7 +118,7 @@ def unstack4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 def load_pair(
     values: Pointer, slopes: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr
 ) -> tuple[Varying, Varying]:
-    """Two quantities from [B, H, W, CHANNELS] and [B, H, W, 2, 2]. A missing array reads as zeros."""
+    """Two quantities from [B, H, W, CHANNELS] and [B, H, W, 2, 2]; zeros for a missing array."""
     zero = tl.zeros(mask.shape, tl.float32)
     a, b, a_dx, a_dy, b_dx, b_dy = zero, zero, zero, zero, zero, zero
     if values is not None:

@@ -32,14 +32,14 @@ def minimum(value: Tensor, bound: Bound) -> Tensor:
     """The lesser. At a tie the gradient goes to `value`."""
     if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
         return where(value > bound, bound, value)
-    return value.clamp(max=bound)  # type: ignore[arg-type]
+    return value.clamp(max=bound)
 
 
 def maximum(value: Tensor, bound: Bound) -> Tensor:
     """The greater. At a tie the gradient goes to `value`."""
     if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
         return where(value < bound, bound, value)
-    return value.clamp(min=bound)  # type: ignore[arg-type]
+    return value.clamp(min=bound)
 
 
 def clamp(value: Tensor, low: Bound, high: Bound) -> Tensor:

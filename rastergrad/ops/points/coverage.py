@@ -59,15 +59,13 @@ def checked_arguments(
 ) -> tuple[Coverage, Geometry]:
     height, width = checks.image_size(where, "size", size)
     count = clip.shape[1]
-    radius, each, near_map, far_map = 0.0, None, None, None
+    radius, each = 0.0, None
     if isinstance(radii, Tensor):
         each = per_point(where, "radii", radii, count)
     elif not (radius := float(radii)) >= 0:
         raise ValueError(f"{where}: radii must be at least 0, got {radii}")
-    if isinstance(near, Tensor):
-        near_map, near = checks.geometry(where, "near", near, ("B", height, width)).detach(), -1.0
-    if isinstance(far, Tensor):
-        far_map, far = checks.geometry(where, "far", far, ("B", height, width)).detach(), 1.0
+    near, near_map = checks.depth_bound(where, "near", near, (height, width), -1.0)
+    far, far_map = checks.depth_bound(where, "far", far, (height, width), 1.0)
     batch = checks.batch(where, clip=clip, radii=each, near=near_map, far=far_map, **others)
     if batch * count > MAX_POINTS:
         raise ValueError(
@@ -81,7 +79,7 @@ def checked_arguments(
     if clip.shape[0] != batch:
         clip = clip.expand(batch, -1, -1)
     frame = Frame(height, width, float(perspective))
-    options = Coverage(frame, float(near), float(far), radius, k)
+    options = Coverage(frame, near, far, radius, k)
     return options, Geometry(clip, each, near_map, far_map)
 
 

@@ -108,7 +108,7 @@ def _halve(level: Tensor, dim: int) -> Tensor:
     if size == 1:
         return level
     if size % 2 == 0:
-        even, odd = level.unflatten(dim, (-1, 2)).unbind(dim + 1)
+        even, odd = torch.unflatten(level, dim, (-1, 2)).unbind(dim + 1)
         return (even + odd) * 0.5
     coarse = torch.arange(size // 2, device=level.device)
     total = level.new_zeros(())

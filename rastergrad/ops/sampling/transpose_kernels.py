@@ -55,7 +55,8 @@ def _slots(
     """This lane's half of a tap's texels, and their weights."""
     parity = tl.arange(0, share.shape[0]) % 2
     tap_weight = tl.where(parity < support(SAMPLER.filter), share * tap.weight, 0.0)
-    texels, weights = (), ()
+    texels: tl.tuple = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(support(SAMPLER.filter)):
         row, row_weight = _by_residue(tap.y, i, SAMPLER)
         for j in tl.static_range(0, support(SAMPLER.filter), 2):
@@ -104,7 +105,7 @@ def scatter(
     )
     pairs = tl.broadcast_to(grad[:, None, :], [TILE.pixels, 2, grad.shape[1]])
     grad = tl.reshape(pairs, [2 * TILE.pixels, grad.shape[1]])
-    # Wide rows spread over the warp, so pixels are no neighbours; a cubic takes too long to compile.
+    # Wide rows spread over the warp, which parts the pixels; a cubic takes too long to compile.
     merge: tl.constexpr = PADDED <= 4 and SAMPLER.filter != "bicubic"
     for coarser in range(2 if SAMPLER.blend_levels else 1):
         mip, share = blended_level(mipmaps, query, coarser, SAMPLER)
@@ -112,7 +113,8 @@ def scatter(
         if count > 0:
             texels, weights = _slots(mip, place_tap(query, mip, 0, SAMPLER), share, SAMPLER)
             for index in range(1, count):
-                tap, held = place_tap(query, mip, index, SAMPLER), ()
+                tap = place_tap(query, mip, index, SAMPLER)
+                held: tl.tuple = ()
                 next_texels, next_weights = _slots(mip, tap, share, SAMPLER)
                 for k in tl.static_range(len(texels)):
                     stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)

@@ -31,7 +31,7 @@ class Fragments(NamedTuple):
 
     @property
     def behind(self) -> Tensor:  # [B, H, W]
-        """The `near` bound that peels this layer off. Faces that coincide show in one layer only."""
+        """The `near` bound that peels this layer off. Coincident faces show in one layer only."""
         return just_behind(self.depth)
 
 

@@ -71,7 +71,7 @@ def rasterize_packed(
     tie: Tie = "first",
     derivatives: bool = False,
 ) -> tuple[PackedFragments, Tensor]:
-    """`rasterize` into one image, whose z/w has no gradient, and the depth as `rasterize` gives it."""
+    """`rasterize` into one image, whose z/w has no gradient; and the usual depth beside it."""
     where = "rasterize"
     options, geometry = visibility.checked_arguments(
         where, clip, faces, size, near, 1.0, "none", tie
@@ -134,7 +134,7 @@ def triangles_at(
 def gather_corners(values: Tensor, rows: Tensor) -> Tensor:
     """[3, C, N] from `values` [1 or B, V, C] at the `corner_rows` [3, N]."""
     planes = values.flatten(0, 1).T.index_select(1, rows.flatten())
-    return planes.unflatten(1, rows.shape).transpose(0, 1)
+    return torch.unflatten(planes, 1, rows.shape).transpose(0, 1)
 
 
 _rasterize = Op("rasterize", Options, portable, f"{__name__}_kernels", keeps=(0,))

@@ -57,11 +57,9 @@ def checked_arguments(
 ) -> tuple[Visibility, Geometry]:
     height, width = checks.image_size(where, "size", size)
     clip, faces = checked_triangles(where, clip, faces)
-    near_map = far_map = one_sided = None
-    if isinstance(near, Tensor):
-        near_map, near = checks.geometry(where, "near", near, ("B", height, width)).detach(), -1.0
-    if isinstance(far, Tensor):
-        far_map, far = checks.geometry(where, "far", far, ("B", height, width)).detach(), 1.0
+    near, near_map = checks.depth_bound(where, "near", near, (height, width), -1.0)
+    far, far_map = checks.depth_bound(where, "far", far, (height, width), 1.0)
+    one_sided = None
     if isinstance(cull, Tensor):
         checks.shape(where, "cull", cull, (faces.shape[1],))
         one_sided, cull = cull.bool(), "back"
@@ -73,7 +71,7 @@ def checked_arguments(
             f"{where}: views times faces must be at most {MAX_TRIANGLES}, "
             f"got {batch} × {faces.shape[1]}"
         )
-    options = Visibility(batch, height, width, float(near), float(far), cull, tie)
+    options = Visibility(batch, height, width, near, far, cull, tie)
     return options, Geometry(clip, faces, near_map, far_map, one_sided)
 
 

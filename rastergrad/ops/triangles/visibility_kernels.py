@@ -78,7 +78,7 @@ def _as_keys(pairs: Pointer) -> Pointer:
 
 @triton.jit
 def _nearness(bits: tl.tensor) -> tl.tensor:
-    """Between a depth's bits and those of an unsigned integer that falls as it grows, either way."""
+    """Between a depth's bits and an unsigned integer that falls as depth grows, either way."""
     return bits ^ (~(bits >> 31) & 0x7FFFFFFF)
 
 
@@ -163,7 +163,7 @@ def _draw(
     CULL: tl.constexpr,
     TIE: tl.constexpr,
 ) -> None:
-    """Each lane draws every `row_step`th row of its box, and every `COLUMN_STEP`th pixel of those."""
+    """Each lane draws every `COLUMN_STEP`th pixel of every `row_step`th row of its face."""
     edges, plane = (
         coverage.outline(face.a, face.b, face.c),
         coverage.depth_plane(face.a, face.b, face.c),
