@@ -85,9 +85,9 @@ def test_spots_shape_from_a_sphere(data):
     def loss():
         views = torch.randperm(24)[:6].tolist()
         error = F.mse_loss(scene.render(cameras[views]).alpha, masks[views])
-        return error + 0.01 * rg.normal_consistency_loss(scene.cow)
+        return error + 0.003 * rg.normal_consistency_loss(scene.cow)
 
-    minimise(loss, [shape], 400, 0.05)
+    minimise(loss, [shape], 500, 0.1)
     unseen = rg.Camera.orbit(spot.bounds, 7, size=(256, 256), azimuth=11, elevation=33)
     with torch.no_grad():
         found, truth = scene.render(unseen).alpha > 0, spot.render(unseen).alpha > 0
