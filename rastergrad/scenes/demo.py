@@ -47,7 +47,9 @@ def run_demo(
 def tiled_knot(texels_around: int, along: int = 360, around: int = 40) -> tuple[Mesh, Tensor]:
     """A tube along a trefoil, and its vertices' normals [V, 3]."""
     t = torch.arange(along) * (2 * math.pi / along)
-    spine = torch.stack([t.sin() + 2 * (2 * t).sin(), t.cos() - 2 * (2 * t).cos(), -1.1 * (3 * t).sin()], 1)
+    spine = torch.stack(
+        [t.sin() + 2 * (2 * t).sin(), t.cos() - 2 * (2 * t).cos(), -1.1 * (3 * t).sin()], 1
+    )
     tangent = F.normalize(spine.roll(-1, 0) - spine.roll(1, 0))
     side = F.normalize(torch.linalg.cross(tangent, torch.tensor([[0.0, 0.0, 1.0]])))
     angle = torch.arange(around)[:, None] * (2 * math.pi / around)
@@ -102,7 +104,10 @@ def _photograph(mesh: Mesh, size: int, folder: Path, progress: Progress) -> dict
     number = torch.arange(_PHOTOS)
     heights = (number * 0.618 % 1 * 1.9 - 0.95).asin().rad2deg()
     cameras = _closer(Camera.orbit(mesh.bounds, _PHOTOS, size=(size, size), elevation=heights))
-    gains = (0.3 * (number[:, None] * 2.4).sin() + 0.08 * (number[:, None] * torch.tensor([1, 2, 3])).cos()).exp()
+    gains = (
+        0.3 * (number[:, None] * 2.4).sin()
+        + 0.08 * (number[:, None] * torch.tensor([1, 2, 3])).cos()
+    ).exp()
     names = [f"images/{k:02}.jpg" for k in range(_PHOTOS)]
     files = encode_mesh(folder / "mesh.ply", Mesh(mesh.vertices, mesh.faces))
     files[folder / "transforms.json"] = encode_transforms(cameras, names)
@@ -118,14 +123,20 @@ def _portrait(mesh: Mesh, normals: Tensor, size: int, title: str) -> Tensor:  # 
     """The mesh under a soft light, from where no photo was taken."""
     from PIL import Image, ImageDraw, ImageFont
 
-    camera = _closer(Camera.orbit(mesh.bounds, 1, size=(2 * size, 2 * size), azimuth=14, elevation=12))
+    camera = _closer(
+        Camera.orbit(mesh.bounds, 1, size=(2 * size, 2 * size), azimuth=14, elevation=12)
+    )
     light = (normals @ F.normalize(torch.tensor([-0.4, 0.6, 0.8]), dim=0)).clamp(min=-0.3)
     shade = (0.36 + 0.7 * light)[:, None].expand(-1, 3)
     texture = Texture(mesh.texture.image.detach())
-    lit = Mesh(mesh.vertices, mesh.faces, uv=mesh.uv, uv_faces=mesh.uv_faces, texture=texture, colors=shade)
+    lit = Mesh(
+        mesh.vertices, mesh.faces, uv=mesh.uv, uv_faces=mesh.uv_faces, texture=texture, colors=shade
+    )
     image = TextureRenderer()(lit, camera).over(srgb_to_linear(_PAPER))[0]
     label = Image.new("L", (2 * size, 2 * size))
-    ImageDraw.Draw(label).text((size / 12, size / 16), title, 255, ImageFont.load_default(size / 10))
+    ImageDraw.Draw(label).text(
+        (size / 12, size / 16), title, 255, ImageFont.load_default(size / 10)
+    )
     image = image.lerp(srgb_to_linear(_INK), torch.from_numpy(np.array(label))[..., None] / 255)
     return F.avg_pool2d(image.permute(2, 0, 1), 2).permute(1, 2, 0)
 

@@ -61,7 +61,7 @@ class Document:
             check_indices("sparse accessor", rows, count)
             values[rows] = self._rows(sparse["values"], sparse["count"], width, dtype)
         if accessor.get("normalized"):
-            return np.maximum(values / np.iinfo(dtype).max, -1)
+            values = np.maximum(values / np.iinfo(dtype).max, -1)
         return values
 
     def _rows(self, source: Json, count: int, width: int, dtype: np.dtype) -> np.ndarray:

@@ -63,7 +63,7 @@ def encode_image(image: Tensor, suffix: str, *, linear: bool = True) -> bytes:
     samples = to_bytes(color if alpha is None else torch.cat([color, alpha], -1))
     options: dict[str, Any] = {"compress_level": 3} if suffix == ".png" else {"quality": 90}
     pixels = samples.squeeze(-1).cpu().numpy()
-    return imageio.imwrite("<bytes>", pixels, plugin="pillow", extension=suffix, **options)
+    return bytes(imageio.imwrite("<bytes>", pixels, plugin="pillow", extension=suffix, **options))
 
 
 def split_alpha(image: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -110,7 +110,7 @@ def read_samples(path: Path, *, upright: bool = True, reduction: int = 1) -> Ten
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode not in ("L", "LA", "RGB", "RGBA", "I;16", "F"):
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        return torch.atleast_3d(torch.from_numpy(np.array(image)))
+        return torch.from_numpy(np.atleast_3d(np.array(image)))
 
 
 def decode_samples(data: bytes) -> Tensor:
@@ -145,14 +145,14 @@ def _check_size(height: int, width: int) -> None:
 
 @contextmanager
 def _open_plain(path: Path) -> Iterator[Any]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         with Image.open(path, formats=_PILLOW_FORMATS) as image:
             _check_size(image.height, image.width)
             yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("not a PNG, JPEG, EXR, WebP, TIFF, BMP, GIF or TGA image") from None
     except Image.DecompressionBombError as error:
         raise ValueError(str(error)) from None
@@ -162,6 +162,8 @@ def _open_plain(path: Path) -> Iterator[Any]:
 def _open_deep(path: Path, kind: str) -> Iterator[Any]:
     import OpenImageIO as oiio
 
+    if kind == "png":
+        _verify_png(path)
     config = oiio.ImageSpec()
     config.attribute("oiio:UnassociatedAlpha", 1)
     file = oiio.ImageInput.open(str(path), config)
@@ -172,6 +174,17 @@ def _open_deep(path: Path, kind: str) -> Iterator[Any]:
         yield file
     finally:
         file.close()
+
+
+def _verify_png(path: Path) -> None:
+    """libpng would print its own complaints."""
+    from PIL.PngImagePlugin import PngImageFile
+
+    try:
+        with PngImageFile(path) as image:
+            image.verify()
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"damaged or truncated png image ({error})") from None
 
 
 def _read_deep(file: Any, kind: str) -> Tensor:

@@ -123,7 +123,7 @@ def _indices(corners: list[str], slot: int, before: np.ndarray) -> np.ndarray:
     """Indices from 0. The file counts from 1, or backwards from the latest entry."""
     words = (f"{corner}/".split("/")[slot] for corner in corners)
     written = np.fromiter((int(word) if word else _ABSENT for word in words), np.int64)
-    return np.select([written == _ABSENT, written < 0], [written, written + before], written - 1)
+    return np.where(written == _ABSENT, written, written + np.where(written < 0, before, -1))
 
 
 def _transformed(

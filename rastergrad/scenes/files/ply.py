@@ -6,7 +6,7 @@ and also notices truncation, so the rows are read here, by NumPy.
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,11 @@ from rastergrad.scenes.files.srgb import linear_to_srgb, srgb_to_linear
 
 _TYPES = {"char": "i1", "short": "i2", "int": "i4", "float": "f4", "double": "f8"}
 _TYPES |= {"uchar": "u1", "ushort": "u2", "uint": "u4"}
-_BYTE_ORDERS = {"binary_little_endian": "<", "binary_big_endian": ">", "ascii": "="}
+_BYTE_ORDERS: dict[str, Literal["<", ">", "="]] = {
+    "binary_little_endian": "<",
+    "binary_big_endian": ">",
+    "ascii": "=",
+}
 COLOR_NAMES = "red", "green", "blue"
 
 

@@ -18,6 +18,7 @@ from rastergrad.scenes.files.references import child_named
 from rastergrad.scenes.files.views import View, make_camera
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
+_LENS_TERMS: Sequence[str] = "k1", "k2", "k3", "k4", "p1", "p2"
 _IMPLIED_SUFFIXES = "", ".png", ".jpg", ".jpeg", ".exr"
 
 
@@ -29,7 +30,7 @@ def read_views(path: Path) -> tuple[list[View], np.ndarray | None]:
         except ValueError as error:
             raise ValueError(f"truncated, or not JSON ({error})") from None
         photos = [_find(path.parent, frame["file_path"]) for frame in root["frames"]]
-        common = os.path.commonpath([photo.absolute().parent for photo in photos] or ["."])
+        common = os.path.commonpath([photo.absolute().parent for photo in photos] or [path])
         views = [
             _read_view(
                 root | frame, photo, photo.absolute().relative_to(common).as_posix(), path.parent
@@ -95,10 +96,8 @@ def _read_view(settings: dict[str, Any], photo: Path, name: str, folder: Path) -
         "camera_model", "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
     )
     parameter_names(model)
-    terms = {key: settings[key] for key in ("k1", "k2", "k3", "k4", "p1", "p2") if key in settings}
-    terms |= zip(
-        ("k1", "k2", "k3", "k4", "p1", "p2"), settings.get("distortion_params", ()), strict=False
-    )
+    terms = {key: settings[key] for key in _LENS_TERMS if key in settings}
+    terms |= zip(_LENS_TERMS, settings.get("distortion_params", ()), strict=False)
 
     world_from_camera = _matrix(settings["transform_matrix"]) @ OPENCV_FROM_OPENGL
     # Blender's cameras keep their object's scale, which changes nothing that they see.

@@ -5,6 +5,7 @@ Where they do, a point of the surface has much the same colour in every photo th
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from rastergrad.scenes.files.captures import Capture
 from rastergrad.scenes.files.transforms import OPENCV_FROM_OPENGL
 from rastergrad.scenes.files.views import resample
 from rastergrad.scenes.fitting import planes
-from rastergrad.scenes.fitting.sight import Shape, Sight
+from rastergrad.scenes.fitting.sight import Shape, Sight, usable
 from rastergrad.scenes.fitting.streaming import read_ahead
 from rastergrad.scenes.fitting.survey import thumbnail_size
 
@@ -57,7 +58,7 @@ def check_agreement(shape: Shape, capture: Capture) -> tuple[Tensor | None, str]
     given = judge(lambda pose: pose)
     score = given.correlation or 0.0
     if (original := capture.world_from_original) is not None:
-        other = judge(lambda pose: pose @ original)
+        other = judge(partial(torch.matmul, other=original))
         if (other.correlation or 0.0, other.in_view) > (score, given.in_view):
             given, score = other, other.correlation or 0.0
         else:
@@ -96,7 +97,7 @@ class _Judge:
                 view.camera, camera_from_world=repose(view.camera.camera_from_world.double())
             )
             sights.append(
-                Sight(self.shape, self.shape.frame(camera, thumbnail_size(view)), photo[3])
+                Sight(self.shape, self.shape.frame(camera, thumbnail_size(view)), usable(photo[3]))
             )
         points, faces = (torch.cat(part) for part in zip(*map(self._points, sights), strict=True))
         if not len(points):

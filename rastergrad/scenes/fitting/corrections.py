@@ -5,86 +5,111 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rastergrad.scenes.files.srgb import GAMMA, OFFSET
+from rastergrad.scenes.files.srgb import OFFSET
 from rastergrad.scenes.fitting import planes
 
-# Slowly varying things are estimated on a grid with this many cells along a photo's longer side.
-CELLS = 48
-OUTLIER_CELLS = 192
-GAIN_STEP = 0.7
-# How strongly a warp is held to its last value, and drawn to none, in squared colour per pixel².
-WARP_DAMPING = 3e-5
-WARP_SHRINK = 0.02
-WARP_BLURS = 1
-OUTLIER_SCALE = 3.0
+# Cells along a photo's longer side: for its gain and warp, and for its outliers.
+_CELLS, _OUTLIER_CELLS = 48, 192
+# Shading is estimated from coarse to fine, each scale standing in where the next has no overlap.
+_SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
+# All photos move at once, so full steps would swing past each other.
+_GAIN_STEP = 0.7
+# What is left of shading and warps after each pass. They must not carry the texture away.
+_SHADING_KEPT, _WARP_KEPT = 0.9, 0.8
+_WARP_DAMPING = 0.05
+_OUTLIER_SCALE = 3.0  # times the typical error
 
 
 @dataclass
 class Correction:
-    log_gain: Tensor  # [3] of sRGB values plus `OFFSET`, in which exposure is a factor
+    # Gains act on sRGB values plus `OFFSET`, in which exposure is a factor.
+    log_gain: Tensor  # [3]
+    shading: Tensor  # [3, h, w] the gain's slow change across the photo: vignetting, shine, light
     warp: Tensor  # [2, h, w] x and y, where the photo spans -1 to 1
 
     @classmethod
     def none(cls, size: tuple[int, int], device: torch.device) -> "Correction":
-        return cls(torch.zeros(3, device=device), torch.zeros(2, *cell_grid(size), device=device))
+        shading, warp = (torch.zeros(count, *cell_grid(size), device=device) for count in (3, 2))
+        return cls(torch.zeros(3, device=device), shading, warp)
 
-    def update_gain(self, photo: Tensor, render: Tensor, weight: Tensor, foreign: Tensor) -> None:
+    def exposed(self, photo: Tensor) -> Tensor:
+        """`photo` [3, H, W] at the texture's exposure."""
+        log_gain = self.log_gain[:, None, None] + self.shading
+        return amplified(photo, planes.stretch((-log_gain).exp(), photo.shape[1:]))
+
+    def update_gain(
+        self, photo: Tensor, render: Tensor, weight: Tensor, foreign: Tensor, *, shade: bool
+    ) -> None:
         """`foreign` [H, W] is the share of the render that other photos decided.
 
-        Where a photo is compared with itself it seems right, so only that share counts.
+        Where a photo is compared with itself it seems right, so only that share counts, and the
+        rest follows the nearest overlap.
         """
-        photo_sum, render_sum = (
-            ((image + OFFSET) * weight).sum((1, 2)) for image in (photo, render)
-        )
-        leverage = ((weight * foreign).sum() / (weight.sum() + planes.TINY)).clamp(min=0.1)
-        step = ((photo_sum + planes.TINY) / (render_sum + planes.TINY)).log()
-        self.log_gain = self.log_gain + GAIN_STEP * step / leverage
+        cells = self.shading.shape[1], self.shading.shape[2]
+        ratio = ((photo + OFFSET).clamp(min=OFFSET) / (render + OFFSET)).log()
+        sums = planes.shrink(torch.cat([ratio, foreign[None]]) * weight, cells)
+        sums = sums / (weight.mean() + planes.TINY)
+        overall = sums.mean((1, 2), keepdim=True)
+        step = overall = overall[:3] / overall[3:].clamp(min=0.1)
+        self.log_gain = self.log_gain + _GAIN_STEP * overall.flatten()
+        if shade:
+            for count in _SHADING_CELLS:
+                local = planes.blur(planes.shrink(sums, planes.size_within(cells, count)))
+                local = planes.stretch(local, cells)
+                step = (local[:3] + _SHADING_PRIOR * step) / (local[3:] + _SHADING_PRIOR)
+            self.shading = _SHADING_KEPT * self.shading + _GAIN_STEP * (step - overall)
 
-    def update_warp(self, photo: Tensor, render: Tensor, residual: Tensor, weight: Tensor) -> None:
-        """One Lucas-Kanade step in each cell. It absorbs errors of pose, lens and shape alike."""
-        dx, dy = planes.slopes((photo + render).mean(0, keepdim=True) / 4)
-        error = residual.mean(0, keepdim=True)
-        wx, wy = weight * dx, weight * dy
+    def update_warp(
+        self, photo: Tensor, render: Tensor, residual: Tensor, weight: Tensor, nearness: Tensor
+    ) -> None:
+        """One Gauss-Newton step. `nearness` [h, w] is the inverse depth on the warp's grid.
+
+        To first order, an error of pose or focal length moves pixels by a quadratic in their
+        position plus a multiple of inverse depth. A freer warp would bend the texture.
+        """
         cells = self.warp.shape[1], self.warp.shape[2]
-        terms = torch.cat(
-            [
-                planes.shrink(term, cells)
-                for term in (wx * dx, wx * dy, wy * dy, wx * error, wy * error)
-            ]
+        y, x = (torch.linspace(-1, 1, side, device=photo.device) for side in cells)
+        x, y = torch.meshgrid(x, y, indexing="xy")
+        basis = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y, nearness]).flatten(1)
+        slopes = torch.cat(planes.slopes((photo + render).mean(0, keepdim=True) / 4))
+        weight = weight * (planes.distance_inside(weight > 0, 2) == 2)  # slopes need neighbours
+        terms = torch.cat([slopes, residual.mean(0, keepdim=True)])
+        moments = planes.shrink(((slopes * weight)[:, None] * terms).flatten(0, 1), cells).view(
+            2, 3, -1
         )
-        for _ in range(WARP_BLURS):
-            terms = planes.blur(terms)
-        xx, xy, yy, xe, ye = terms
-        xx, yy = xx + WARP_DAMPING, yy + WARP_DAMPING
-        pixels = torch.stack([xy * ye - yy * xe, xy * xe - xx * ye]) / (xx * yy - xy * xy)
-        x, y = pixels.clamp(-1.5, 1.5)
-        step = torch.stack([x * (2 / photo.shape[2]), y * (2 / photo.shape[1])])
-        self.warp = self.warp.lerp(planes.blur(self.warp), 0.3) * (1 - WARP_SHRINK) + step
+        normal = (
+            (moments[:, None, :2, None] * (basis[:, None, None] * basis))
+            .mean(-1)
+            .flatten(2)
+            .flatten(0, 1)
+        )
+        gradient = (moments[:, 2:] * basis).mean(-1).flatten()
+        damping = _WARP_DAMPING * normal.diagonal().mean() + 1e-8
+        normal = normal + damping * torch.eye(len(normal), device=photo.device)
+        pixels = (torch.linalg.solve_ex(normal, -gradient).result.view(2, -1, 1) * basis).sum(1)
+        across, down = pixels.clamp(-2, 2).view(2, *cells)
+        step = torch.stack([across * (2 / photo.shape[2]), down * (2 / photo.shape[1])])
+        self.warp = self.warp * _WARP_KEPT + step
 
 
-def cell_grid(size: tuple[int, int], cells: int = CELLS) -> tuple[int, int]:
+def cell_grid(size: tuple[int, int], cells: int = _CELLS) -> tuple[int, int]:
     return planes.size_within(size, min(cells, max(size) // 2 + 1))
 
 
-def amplified(colors: Tensor, log_gain: Tensor) -> Tensor:
-    """sRGB `colors` under a gain that broadcasts to them."""
-    gain = log_gain.exp()
+def amplified(colors: Tensor, gain: Tensor) -> Tensor:
+    """sRGB `colors` under a `gain` that broadcasts to them."""
     return torch.addcmul(OFFSET * (gain - 1), colors, gain)
-
-
-def linear_gain(log_gain: Tensor) -> Tensor:
-    return (GAMMA * log_gain).exp()
 
 
 def inliers(residual: Tensor, weight: Tensor, noise: float) -> tuple[Tensor, Tensor]:
     """Weights [H, W] that fall where a photo departs from the rest, and its typical error."""
-    cells = cell_grid((weight.shape[0], weight.shape[1]), OUTLIER_CELLS)
+    cells = cell_grid((weight.shape[0], weight.shape[1]), _OUTLIER_CELLS)
     share = planes.blur(planes.shrink(weight[None], cells))
     error = planes.blur(planes.shrink(residual.square().mean(0, keepdim=True) * weight, cells)) / (
         share + planes.TINY
     )
     typical = error.where(share > 0, torch.nan).nanmedian().sqrt()
     error = torch.max_pool2d(error, 3, 1, 1)  # an intruder's rim is suspect too
-    return planes.stretch((1 + error / (OUTLIER_SCALE * noise) ** 2) ** -2, weight.shape)[
+    return planes.stretch((1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -2, weight.shape)[
         0
     ], typical

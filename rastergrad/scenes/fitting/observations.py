@@ -9,12 +9,13 @@ from rastergrad import ops
 from rastergrad.scenes.files.views import View, resample
 from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.atlas import Atlas
-from rastergrad.scenes.fitting.sight import Shape, Sight
+from rastergrad.scenes.fitting.corrections import cell_grid
+from rastergrad.scenes.fitting.sight import Shape, Sight, usable
 from rastergrad.scenes.fitting.streaming import read_ahead
 from rastergrad.scenes.fitting.texels import Texels
 
-SAMPLER = ops.Sampler(wrap_u="border", wrap_v="border", anisotropy=2)
-BIAS = 0.0
+# Sharper than a viewer's lookup: the fit would undo any blur of its own by ringing.
+_SAMPLER, _BIAS = ops.Sampler(wrap_u="border", wrap_v="border", anisotropy=2), -1.0
 # Observations are kept from pass to pass up to this many bytes. The rest are made anew.
 KEPT_BYTES = {"cpu": 768 << 20, "cuda": 4 << 30}
 _CLIPPED, _CLIPPED_TRUST = 0.99, 0.1
@@ -27,8 +28,9 @@ class Observation:
         self, shape: Shape, atlas: Atlas, texels: Texels, view: View, stored: Tensor
     ) -> None:
         self.size = size = stored.shape[1], stored.shape[2]
-        self._stored, self._grid = stored[:3].clone(), view.grid(size, shape.device)
-        mask = resample(stored[3:], self._grid, padding="zeros")[0]
+        self._grid = view.grid(size, shape.device)
+        self._stored = torch.cat([stored[:3], usable(stored[3])[None]])
+        mask = resample(self._stored[3:], self._grid, padding="zeros")[0]
         sight = Sight(shape, shape.frame(view.camera, size), mask, derivatives=True)
         self._uv, self._slopes = ops.interpolate_with_derivatives(
             atlas.uv, atlas.faces, sight.fragments
@@ -38,30 +40,43 @@ class Observation:
         self.texels = index.int()
         # Smoothed, so that the facets of a rough mesh do not show in the blend.
         facets = torch.stack([sight.cosine.abs(), sight.density])
-        cells = planes.scaled_size(size, 1 / 4)
-        cosine, self.density = planes.local_mean(facets, sight.trust, cells)  # [H, W] each
+        cosine, density = planes.local_mean(facets, sight.trust, planes.scaled_size(size, 1 / 4))
+        self.density = density / texels.size  # [H, W], of the order of 1
         brightest = stored[:3].amax(0)
-        clipped = (brightest > _CLIPPED) & (brightest <= 1)
-        self.weight = sight.trust * cosine * torch.where(clipped, _CLIPPED_TRUST, 1)  # [H, W]
+        unclipped = torch.where((brightest > _CLIPPED) & (brightest <= 1), _CLIPPED_TRUST, 1)
+        self.weight = sight.trust * unclipped * (cosine * self.density).sqrt()  # [H, W]
+        self.nearness = _relative_nearness(sight)
 
     @property
     def bytes(self) -> int:
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
-    def photo(self, warp: Tensor | None = None) -> Tensor:  # [3, H, W] sRGB
-        """Undistorted, and moved by `warp` [2, h, w], in one resampling."""
-        grid = (
-            self._grid
-            if warp is None
-            else self._grid + planes.stretch(warp, self.size).permute(1, 2, 0)
-        )
-        return resample(self._stored, grid, "bicubic")
+    def photo(self, warp: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """sRGB [3, H, W] and its weights [H, W], undistorted and moved by `warp` [2, h, w]."""
+        grid = self._grid
+        if warp is not None:
+            grid = grid + planes.stretch(warp, self.size).permute(1, 2, 0)
+        moved = resample(self._stored, grid, "bicubic")
+        return moved[:3], self.weight * (moved[3] > 0.5)
 
     def render(self, texture: ops.Pyramid) -> Tensor:  # [C, H, W]
         image = ops.sample_texture(
-            texture, self._uv, self._slopes, sampler=SAMPLER, bias=BIAS, mask=self.weight[None] > 0
+            texture,
+            self._uv,
+            self._slopes,
+            sampler=_SAMPLER,
+            bias=_BIAS,
+            mask=self.weight[None] > 0,
         )
         return image[0].permute(2, 0, 1).contiguous()
+
+
+def _relative_nearness(sight: Sight) -> Tensor:
+    """Inverse depth over its mean, less 1, on the grid of the warp."""
+    sums = torch.stack([(sight.trust / sight.pixel_width).nan_to_num(0, 0, 0), sight.trust])
+    sums = planes.blur(planes.shrink(sums, cell_grid(sight.camera.size)))
+    near, share = sums / (sums.sum((1, 2), keepdim=True) + planes.TINY)
+    return torch.div(near - share, share + planes.TINY)
 
 
 class Observations:

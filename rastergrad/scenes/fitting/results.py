@@ -11,7 +11,7 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.render.mesh import Mesh
 from rastergrad.scenes.files.images import encode_image
-from rastergrad.scenes.files.srgb import OFFSET
+from rastergrad.scenes.files.srgb import GAMMA, OFFSET
 from rastergrad.scenes.fitting import corrections, planes
 from rastergrad.scenes.fitting.observations import Observation
 
@@ -64,28 +64,26 @@ def measure(
     pictured: bool,
 ) -> PhotoResult:
     """`areas` [N] are the texels' shares of the surface."""
-    used = observation.weight > 0
-    photo, render = observation.photo() * used, observation.render(texture)[:3]
+    whole, weight = observation.photo()
+    used = weight > 0
+    photo, render = whole * used, observation.render(texture)[:3]
     wanted, given = ((image + OFFSET) * used for image in (photo, render))
-    log_gain = (
-        ((wanted * given).sum((1, 2)) + planes.TINY) / (given.square().sum((1, 2)) + planes.TINY)
-    ).log()
-    render = corrections.amplified(render, log_gain[:, None, None]) * used
+    gain = (wanted * given).sum((1, 2)) / (given.square().sum((1, 2)) + planes.TINY)
+    render = corrections.amplified(render, gain[:, None, None]) * used
     error = (photo.clamp(0, 1) - render.clamp(0, 1)).abs()
     mean_square = float(error.square().mean(0).sum() / used.sum().clamp(min=1))
     picture = None
     if pictured:
         size = planes.size_within(observation.size, _PICTURE_SIDE)
         strip = [
-            planes.shrink(image, size)
-            for image in (observation.photo(), render, ERROR_MAGNIFICATION * error)
+            planes.shrink(image, size) for image in (whole, render, ERROR_MAGNIFICATION * error)
         ]
         picture = encode_image(torch.cat(strip, 2).permute(1, 2, 0), ".jpg", linear=False)
     return PhotoResult(
         name,
         held_out,
         float(areas.index_select(0, observation.texels).sum()),
-        tuple(corrections.linear_gain(log_gain).tolist()),
+        tuple((gain**GAMMA).tolist()),
         -10 * math.log10(max(mean_square, 1e-10)),
         picture,
     )

@@ -1,5 +1,6 @@
 """What one camera sees of the mesh, and how well."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,17 +9,23 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.render.camera import Camera
-from rastergrad.render.mesh import Mesh
+from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.scenes.fitting import planes
 
 # A bend in the depth image of more than this many pixel widths is an occluding edge.
-_EDGE_STEP = 4.0
+_EDGE_STEP = 10.0
 # Photos are trusted fully from this share of their longer side away from any edge.
-_FEATHER = 0.015
+_FEATHER = 0.005
 # The back of an open surface is seldom what a photo shows, but windings can be wrong too.
 _BACK_TRUST = 0.05
 _OPAQUE = 0.95
 _NEAR = 1e-5
+
+
+def usable(mask: Tensor) -> Tensor:
+    """A photo's `mask` [H, W] as 0 or 1, less the rim from which resampling would reach past it."""
+    hidden = (mask <= _OPAQUE).float()
+    return (planes.blur(hidden[None])[0] == 0).float()
 
 
 class Shape:
@@ -27,7 +34,8 @@ class Shape:
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         vertices = mesh.vertices.detach().cpu().double()
         self.origin = vertices.nanmedian(0).values
-        self.unit = float((mesh.bounds[1] - mesh.bounds[0]).norm()) or 1.0
+        low, high = bounding_box(vertices)
+        self.unit = 2.0 ** math.frexp(float((high - low).norm()))[1]  # so that scaling is exact
         self.vertices = ((vertices - self.origin) / self.unit).float().to(device)  # [V, 3]
         self.faces = mesh.faces.to(device)  # [F, 3]
         a, b, c = self.vertices[self.faces].unbind(1)
@@ -70,10 +78,8 @@ class Sight:
         distance = self.depth if perspective else torch.ones_like(self.depth)
         self.pixel_width = distance / camera.focal[0].prod().sqrt()  # [H, W]
         self.cosine = self._cosine(perspective)  # [H, W], negative on back faces
-        # Eroded, because resampling the photo reaches past a pixel's own part of the mask.
-        unmasked = planes.distance_inside(mask > _OPAQUE, 2) == 2
         feather = max(round(_FEATHER * max(camera.size)), 2)
-        inside = planes.distance_inside(self.covered & unmasked & ~self._edges(), feather)
+        inside = planes.distance_inside(self.covered & (mask > _OPAQUE) & ~self._edges(), feather)
         self.trust = (inside / feather).square() * torch.where(self.cosine > 0, 1, _BACK_TRUST)
 
     @property
@@ -112,11 +118,11 @@ class Sight:
         normals = (camera.camera_from_world[0, :3, None, :3] * self.shape.normals).sum(-1)
         nx, ny, nz = normals.index_select(1, face.flatten().clamp(min=0)).view(3, *face.shape)
         if not perspective:
-            return -nz
+            return torch.neg(nz)
         rows, columns = (torch.arange(side, device=face.device) + 0.5 for side in camera.size)
         x = (columns - camera.center[0, 0]) / camera.focal[0, 0]
         y = (rows[:, None] - camera.center[0, 1]) / camera.focal[0, 1]
-        return -(nx * x + ny * y + nz) * (x * x + (y * y + 1)).rsqrt()
+        return -torch.rsqrt(x * x + (y * y + 1)).mul(nx * x + ny * y + nz)
 
     def _edges(self) -> Tensor:  # [H, W] bool
         """Second differences, so that a floor at a grazing angle is not taken for an edge."""

@@ -11,17 +11,18 @@ from rastergrad.scenes.fitting.texels import Texels
 _VOXEL_TEXELS = 3  # the finest voxel's side
 _BITS = 20  # of a voxel's key for each axis
 _SWEEPS = 8
+_STIFFNESS = 0.05  # against a weight of about 1 for a voxel that is fully seen
 
 
 def smoothed(texels: Texels, values: Tensor, confidence: Tensor) -> Tensor:
-    """`values` [N, C] where `confidence` [N] is 1, and a membrane between those where it is 0."""
+    """`values` [N, C] where `confidence` [N, 1] is 1, and a membrane between those elsewhere."""
     points = texels.points - texels.points.amin(0)
     side = _VOXEL_TEXELS * math.sqrt(float(texels.areas.mean()))
     side = max(side, float(points.max()) / 2 ** (_BITS - 1), planes.TINY)
-    weighted = torch.cat([values * confidence[:, None], confidence[:, None]], 1)
+    weighted = torch.cat([values * confidence, confidence], 1)
     membrane = _solve((points / side).long(), weighted / _VOXEL_TEXELS**2)
     rounded = planes.blur(texels.image(membrane).permute(2, 0, 1)).permute(1, 2, 0)
-    return texels.values(rounded).lerp(values, confidence[:, None])
+    return texels.values(rounded).lerp(values, confidence)
 
 
 def _solve(cells: Tensor, weighted: Tensor) -> Tensor:
@@ -37,8 +38,7 @@ def _solve(cells: Tensor, weighted: Tensor) -> Tensor:
     wanted = keys + torch.cat([strides, -strides])[:, None]  # [6, K]
     found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
     neighbours = found.where(keys[found] == wanted, torch.arange(len(keys), device=keys.device))
-    stiffness = 0.05
     for _ in range(_SWEEPS):
         around = values.index_select(0, neighbours.flatten()).view(6, *values.shape).mean(0)
-        values = (total + stiffness * around) / (weight + stiffness)
+        values = (total + _STIFFNESS * around) / (weight + _STIFFNESS)
     return values.index_select(0, voxel)

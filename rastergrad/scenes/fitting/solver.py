@@ -9,7 +9,8 @@ A residual has two bands. All views decide the low one, which evens out light an
 frontal views decide the high one, because a mean of views that are slightly off is blurred.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,12 +34,13 @@ class Stage(NamedTuple):
     preference: float  # detail is weighted by this power of a view's pixel density
 
 
-STAGES = Stage(4, 6, 1.0), Stage(2, 3, 3.0), Stage(1, 3, 4.0)
-DETAIL_STEP = 1.0
-LOW_CELLS = 32
+STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.0), Stage(1, 1, 1.0)
+# The first texture is patchy with the photos' exposures, and shading would take that up for good.
+_PASSES_BEFORE_SHADING = 6
+_LOW_BAND_CELLS = 32  # along a photo's longer side
 _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
 # A texel with this much weight is decided half by the photos and half by its surroundings.
-HALF_SEEN = 2e-3
+_HALF_SEEN = 2e-3
 _LEAST_NOISE = 0.01
 
 
@@ -53,86 +55,85 @@ class Solver:
         sizes: Sequence[tuple[int, int]],
         ranks: Ranks,
     ) -> None:
-        self.shape, self.atlas, self.views, self.sizes, self.ranks = (
-            shape,
-            atlas,
-            views,
-            sizes,
-            ranks,
-        )
+        self.shape, self.atlas, self.ranks = shape, atlas, ranks
+        self.views, self.sizes = views, sizes
         self.corrections = [Correction.none(size, shape.device) for size in sizes]
         # sRGB, in which errors count as the eye counts them, and the weight behind each texel.
         self.texture = torch.tensor([[[0.5, 0.5, 0.5, 0.0]]], device=shape.device)  # [S, S, 4]
-        self.noise: float | None = None  # the typical error of a photo; unknown at first
         self.seen_share = 0.0  # of the surface
+        self._passes = 0
+        self._noise = math.inf  # the typical error of a photo
 
     def solve(self, progress: Progress) -> Observations:
         """Leaves the result in `texture`, and gives the last stage's observations."""
-        done, total = 0, len(self.views) * sum(s.passes * 16 // s.reduction**2 + 1 for s in STAGES)
-        for stage in STAGES:
-            size = max(self.atlas.size // stage.reduction, min(self.atlas.size, _SMALLEST_TEXTURE))
-            texels = Texels(self.shape, self.atlas, size)
-            sizes = [
-                planes.size_within(full, max(max(full) // stage.reduction, _SMALLEST_PHOTO))
-                for full in self.sizes
-            ]
-            observations = Observations(self.shape, self.atlas, texels, self.views, sizes)
-            colors = texels.values(self.texture[..., :3])
-            for index in range(stage.passes):
-                pyramid, errors = ops.mip_pyramid(self.texture), []
-                sums = colors.new_zeros(
-                    len(colors), 2, 4
-                )  # each band's weighted residual, and weight
-                for observation, correction in zip(observations, self.corrections, strict=True):
-                    bands, error = self._compare(observation, correction, pyramid, stage, size)
-                    shares = resample(bands, observation.places).T
-                    sums.view(-1, 8).index_add_(0, observation.texels, shares.contiguous())
-                    errors.append(error)
-                    done += 16 // stage.reduction**2 + (index == 0)
-                    progress("Fitting", done, total)
-                del pyramid
-                self.ranks.add_up(sums)
-                low, high = (sums[..., :3] / (sums[..., 3:] + planes.TINY)).unbind(1)
-                colors = self._levelled((colors + low + DETAIL_STEP * high).clamp(min=0), errors)
-                weight = sums[:, 0, 3]
-                if index == stage.passes - 1:
-                    colors = smoothed(texels, colors, weight / (weight + HALF_SEEN))
-                    self.seen_share = float(
-                        texels.areas[weight > HALF_SEEN].sum() / texels.areas.sum()
-                    )
-                self.texture = texels.image(torch.cat([colors, weight[:, None]], 1))
+        costs = [(STAGES[0].reduction // stage.reduction) ** 2 for stage in STAGES]
+        total = len(self.views) * sum(
+            s.passes * cost for s, cost in zip(STAGES, costs, strict=True)
+        )
+        done = 0
+        for stage, cost in zip(STAGES, costs, strict=True):
+            observations = self._observe(stage)
+            for _ in self._run(stage, observations):
+                done += cost
+                progress("Fitting", done, total)
         return observations
 
+    def _observe(self, stage: Stage) -> Observations:
+        size = max(self.atlas.size // stage.reduction, min(self.atlas.size, _SMALLEST_TEXTURE))
+        sizes = [
+            planes.size_within(full, max(max(full) // stage.reduction, _SMALLEST_PHOTO))
+            for full in self.sizes
+        ]
+        texels = Texels(self.shape, self.atlas, size)
+        return Observations(self.shape, self.atlas, texels, self.views, sizes)
+
+    def _run(self, stage: Stage, observations: Observations) -> Iterator[None]:
+        """The stage's passes. Yields after each view."""
+        texels = observations.texels
+        colors = texels.values(self.texture[..., :3])
+        for passes_left in reversed(range(stage.passes)):
+            pyramid, errors = ops.mip_pyramid(self.texture), []
+            sums = colors.new_zeros(len(colors), 2, 4)  # each band's weighted residual, and weight
+            for observation, correction in zip(observations, self.corrections, strict=True):
+                bands, error = self._compare(observation, correction, pyramid, stage)
+                shares = resample(bands, observation.places).T.contiguous()
+                sums.view(-1, 8).index_add_(0, observation.texels, shares)
+                errors.append(error)
+                yield
+            self.ranks.add_up(sums)
+            step = (sums[..., :3] / (sums[..., 3:] + planes.TINY)).sum(1)
+            colors = self._levelled((colors + step).clamp(min=0), errors)
+            weight = sums[:, 0, 3:].clone()
+            del pyramid, sums, step
+            # After the first pass too, or the starting grey would show in the next renders.
+            if not passes_left or not self._passes:
+                colors = smoothed(texels, colors, weight / (weight + _HALF_SEEN))
+                self.seen_share = float(
+                    (texels.areas * (weight[:, 0] > 0)).sum() / texels.areas.sum()
+                )
+            self.texture = texels.image(torch.cat([colors, weight], 1))
+            self._passes += 1
+
     def _compare(
-        self,
-        observation: Observation,
-        correction: Correction,
-        texture: ops.Pyramid,
-        stage: Stage,
-        size: int,
+        self, observation: Observation, correction: Correction, texture: ops.Pyramid, stage: Stage
     ) -> tuple[Tensor, Tensor]:
         """Updates the correction. Gives the residual's weighted bands [8, H, W], and its size."""
-        rendered, warped = observation.render(texture), observation.photo(correction.warp)
-        render, weight = rendered[:3], observation.weight
-
-        def exposed() -> Tensor:
-            return corrections.amplified(warped, -correction.log_gain[:, None, None])
-
-        photo = exposed()
-        trusted, error = corrections.inliers(photo - render, weight, self.noise or 1e3)
+        rendered, (warped, weight) = observation.render(texture), observation.photo(correction.warp)
+        render, photo = rendered[:3], correction.exposed(warped)
+        trusted, error = corrections.inliers(photo - render, weight, self._noise)
         weight = weight * trusted
-        if self.noise is not None:
+        if self._passes:
             foreign = (1 - weight / (rendered[3] + planes.TINY)).clamp(min=0)
-            correction.update_gain(photo, render, weight, foreign)
-            photo = exposed()
+            shade = self._passes >= _PASSES_BEFORE_SHADING
+            correction.update_gain(photo, render, weight, foreign, shade=shade)
+            photo = correction.exposed(warped)
         residual = photo - render
-        low = planes.local_mean(
-            residual, weight, corrections.cell_grid(observation.size, LOW_CELLS)
-        )
+        cells = corrections.cell_grid(observation.size, _LOW_BAND_CELLS)
+        low = planes.local_mean(residual, weight, cells)
         high = residual - low
-        if self.noise is not None:
-            correction.update_warp(photo, render, high, weight)
-        detail = weight * (observation.density / size) ** stage.preference
+        if self._passes:
+            correction.update_warp(photo, render, high, weight, observation.nearness)
+        detail = weight * observation.density**stage.preference
         return torch.cat([low * weight, weight[None], high * detail, detail[None]]), error
 
     def _levelled(self, colors: Tensor, errors: list[Tensor]) -> Tensor:
@@ -142,7 +143,7 @@ class Solver:
         ]
         everyone = self.ranks.collect(torch.stack(rows).tolist() if rows else [])
         medians = torch.tensor(everyone).nanquantile(0.5, 0).nan_to_num()
-        self.noise, log_gain = max(float(medians[3]), _LEAST_NOISE), medians[:3].to(colors.device)
+        self._noise, log_gain = max(float(medians[3]), _LEAST_NOISE), medians[:3].to(colors.device)
         for correction in self.corrections:
             correction.log_gain = correction.log_gain - log_gain
-        return corrections.amplified(colors, log_gain)
+        return corrections.amplified(colors, log_gain.exp())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rastergrad.scenes.files.views import View, resample
 from rastergrad.scenes.fitting import planes
-from rastergrad.scenes.fitting.sight import Shape, Sight
+from rastergrad.scenes.fitting.sight import Shape, Sight, usable
 from rastergrad.scenes.fitting.streaming import Progress, Ranks, read_ahead
 
 _THUMBNAIL = 256
@@ -28,10 +28,10 @@ def survey(
     best = torch.zeros_like(shape.areas)
     sizes = [thumbnail_size(view) for view in mine]
     for view, size, photo in zip(mine, sizes, read_ahead(mine, sizes, shape.device), strict=True):
-        mask = resample(photo[3:], view.grid(size, shape.device), padding="zeros")[0]
+        mask = resample(usable(photo[3])[None], view.grid(size, shape.device), padding="zeros")[0]
         sight = Sight(shape, shape.frame(view.camera, size), mask)
-        usable = sight.trust > 0
-        density = sight.density[usable] * math.sqrt(math.prod(view.camera.size) / math.prod(size))
+        used = sight.trust > 0
+        density = sight.density[used] * math.sqrt(math.prod(view.camera.size) / math.prod(size))
         if len(density):
             glimpses.append(Glimpse("", float(density.quantile(0.9))))
         elif sight.covered.any():
@@ -39,7 +39,7 @@ def survey(
         else:
             glimpses.append(Glimpse("the mesh is not in view", 0.0))
         if view not in held_out:
-            best.scatter_reduce_(0, sight.fragments.face[0][usable].long(), density, "amax")
+            best.scatter_reduce_(0, sight.fragments.face[0][used].long(), density, "amax")
         progress("Reading photos", len(glimpses), len(mine))
     ranks.keep_greatest(best)
     return ranks.collect(glimpses), best

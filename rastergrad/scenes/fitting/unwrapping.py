@@ -113,7 +113,9 @@ def _completed(density: Tensor, shape: Shape, welded: Tensor) -> Tensor:
         torch.stack([density, known.float()], 1), welded, _SMOOTHING_ROUNDS
     ).T
     typical = float(density[known].median())
-    return (total / (share + planes.TINY)).clamp(_LEAST_DENSITY * typical, _MOST_DENSITY * typical)
+    return torch.clamp(
+        total / (share + planes.TINY), _LEAST_DENSITY * typical, _MOST_DENSITY * typical
+    )
 
 
 def _turned_to_fit(points: Tensor, owner: Tensor) -> Tensor:

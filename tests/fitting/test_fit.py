@@ -1,0 +1,222 @@
+"""The fit against known textures, under each fault that real captures have."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_capture
+
+import rastergrad as rg
+from rastergrad.render.camera import rigid_transform
+from rastergrad.scenes.fitting import observations
+
+TRUTH = sphere(pattern())
+
+
+def fit(mesh, views, photos, **options):
+    return rg.fit_texture(mesh, rg.Capture.from_tensors(views, photos), **{"size": 128, **options})
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Real devices only: a whole fit takes minutes in Triton's interpreter."""
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="module")
+def shoot():
+    return cameras(), photograph(TRUTH, cameras())
+
+
+@pytest.mark.parametrize("projection", ["perspective", "orthographic"])
+def test_recovers_a_texture_at_the_size_that_the_photos_support(projection):
+    views = cameras(projection=projection)
+    result = fit(sphere(), views, photograph(TRUTH, views), size=None, hold_out=5)
+    assert psnr(result.mesh, TRUTH) > 33
+    assert len(result.mesh.texture.image) in (128, 256)
+    assert [k for k, photo in enumerate(result.photos) if photo.held_out] == [4, 9]
+    assert result.psnr(held_out=True) > 33
+
+
+def test_held_out_photos_do_not_enter_the_fit(shoot):
+    views, photos = shoot
+    spoiled = photos.clone()
+    spoiled[4::5, ..., :3] = spoiled[4::5, ..., :3].flip(-1)
+    clean, other = (fit(sphere(), views, p, hold_out=5, device="cpu") for p in (photos, spoiled))
+    assert torch.equal(clean.mesh.texture.image, other.mesh.texture.image)
+    assert other.psnr(held_out=True) < clean.psnr(held_out=True) - 10
+
+
+def test_exposure_and_white_balance(shoot):
+    views, photos = shoot
+    log_gains = 0.4 * torch.randn(10, 1).sign() + 0.2 * torch.randn(10, 3)
+    gains = (log_gains - log_gains.quantile(0.5, 0)).exp()
+    result = fit(sphere(), views, photos[..., :3] * gains[:, None, None])
+    assert psnr(result.mesh, TRUTH) > 33
+    torch.testing.assert_close(
+        torch.tensor([p.gain for p in result.photos]), gains, rtol=0.05, atol=0
+    )
+
+
+def test_a_passer_by_does_not_end_up_on_the_object():
+    views = cameras(16)
+    photos = photograph(TRUTH, views)
+    photos[[0, 5, 11], 10:54, 24:40, :3] = torch.tensor([1.0, 0.0, 1.0])
+    assert psnr(fit(sphere(), views, photos).mesh, TRUTH) > 33
+
+
+def test_slightly_wrong_poses_stay_sharp():
+    truth, views = sphere(pattern(32)), cameras(12, 128)
+    turns = torch.linalg.cross(0.007 * torch.randn(12, 1, 3), torch.eye(3)[None]).matrix_exp()
+    wrong = replace(
+        views,
+        camera_from_world=rigid_transform(turns, torch.zeros(12, 3)) @ views.camera_from_world,
+    )
+    photos = photograph(truth, views)
+
+    def detail(poses):
+        mesh = fit(truth, poses, photos, size=256).mesh
+        return mesh.texture.image[80:176].diff(dim=1).square().mean()
+
+    assert detail(wrong) > 0.85 * detail(views)
+
+
+def test_background_bleed(device):
+    views = cameras(6)
+    photos = photograph(sphere(rg.Texture.constant(RED)), views)
+    capture = rg.Capture.from_tensors(views, photos[..., :3], masks=photos[..., 3] > 0)
+    image = rg.fit_texture(sphere(radius=1.03), capture, device=device).mesh.texture.image
+    torch.testing.assert_close(image, torch.tensor(RED).expand_as(image), atol=2e-3, rtol=0)
+
+
+def test_unfitted_texels(device, tmp_path):
+    vertices = torch.tensor([[-0.5, -0.5, 0], [0.5, -0.5, 0], [0.5, 0.5, 0], [-0.5, 0.5, 0]])
+    grey = rg.srgb_to_linear(torch.full((1, 1, 3), 100 / 255))
+    quad = rg.Mesh(
+        vertices, torch.tensor([[0, 1, 2], [0, 2, 3]]), uv=vertices[:, :2] + 0.5, texture=grey
+    )
+    views = rg.Camera.look_at([[0.4, 0, 2], [-0.4, 0.3, 2]], size=(32, 32))
+    fit(
+        quad,
+        views,
+        photograph(quad, views)[..., :3],
+        output=tmp_path / "a.glb",
+        size=256,
+        device=device,
+    )
+    torch.testing.assert_close(
+        rg.load_mesh(tmp_path / "a.glb").texture.image, grey.expand(256, 256, 3)
+    )
+
+
+def test_map_coordinates(shoot, tmp_path):
+    views, photos = shoot
+    results, mesh = [], sphere()
+    # On a grid of 2⁻²⁰, so that the move itself is exact.
+    vertices = (mesh.vertices.double() * 2**20).round() / 2**20
+    for offset in 0.0, 4.1e6:
+        move = rigid_transform(torch.eye(3)[None], torch.full((1, 3), -offset)).double()
+        moved = replace(
+            views.to(torch.float64), camera_from_world=views.camera_from_world.double() @ move
+        )
+        folder = write_capture(tmp_path / str(offset), moved, photos)
+        rg.save_mesh(folder / "mesh.ply", rg.Mesh(vertices + offset, mesh.faces))
+        rg.fit_texture(folder / "mesh.ply", folder, folder / "out.glb", size=128, device="cpu")
+        results.append(rg.load_mesh(folder / "out.glb"))
+        corners = results[-1].vertices[results[-1].faces].double()
+        torch.testing.assert_close(corners, vertices[mesh.faces] + offset, atol=1e-6, rtol=0)
+    near, far = (rg.linear_to_srgb(result.texture.image) for result in results)
+    torch.testing.assert_close(near, far, atol=1.5 / 255, rtol=0)
+
+
+def test_unseen_parts_and_seams_are_smooth():
+    views = cameras(6, elevation=55.0)
+    result = fit(sphere(), views, photograph(sphere(pattern(4)), views), size=256)
+    assert result.coverage < 0.9
+    below = photograph(result.mesh, cameras(1, 200, elevation=-80.0))[0, 45:155, 45:155]
+    colors = rg.linear_to_srgb(below[..., :3])
+    assert 0.2 < colors.min() < colors.max() < 0.75
+    assert max(colors.diff(dim=0).abs().max(), colors.diff(dim=1).abs().max()) < 0.04
+
+
+def test_a_thin_wall_keeps_its_two_colours():
+    square = torch.tensor([[-0.5, -0.5, 0], [0.5, -0.5, 0], [0.5, 0.5, 0], [-0.5, 0.5, 0]])
+    faces = torch.tensor([[0, 1, 2], [0, 2, 3], [6, 5, 4], [7, 6, 4]])
+    colors = torch.tensor([RED, RED[::-1]]).repeat_interleave(4, 0)
+    wall = rg.Mesh(torch.cat([square, square - torch.tensor([0, 0, 1e-3])]), faces, colors=colors)
+    views = cameras(6)
+    photos = photograph(wall, views)
+    error = (photograph(fit(wall, views, photos).mesh, views) - photos).abs()
+    inner = -torch.max_pool2d(-photos[..., 3], 7, 1, 3) > 0  # outlines are filled, not seen
+    assert error[inner].mean() < 0.005
+
+
+def test_streamed_photos_give_the_same_texture_as_kept_ones(shoot, monkeypatch):
+    kept = fit(sphere(), *shoot, device="cpu").mesh.texture.image
+    monkeypatch.setitem(observations.KEPT_BYTES, "cpu", 400_000)
+    assert torch.equal(fit(sphere(), *shoot, device="cpu").mesh.texture.image, kept)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda pose: pose.inverse(), "inverted"),
+        (lambda pose: pose @ torch.tensor([1.0, -1, -1, 1]).diag(), "axes seem flipped"),
+        (
+            lambda pose: torch.eye(4)[[0, 2, 1, 3]] * torch.tensor([[1], [-1], [1], [1]]) @ pose,
+            "y up",
+        ),
+        (lambda pose: pose + 50 * torch.outer(torch.eye(4)[1], torch.eye(4)[3]), "frame"),
+    ],
+)
+def test_disagreement_is_named_before_the_fit(shoot, tmp_path, spoil, cause):
+    # Off the origin, about which a sphere could be turned unnoticed.
+    (views, photos), offset, mesh = shoot, torch.tensor([[0.3, 0.8, 0.2]]), sphere()
+    poses = views.camera_from_world @ rigid_transform(torch.eye(3)[None], -offset)
+    write_capture(tmp_path, replace(views, camera_from_world=poses), photos)
+    mesh, path = rg.Mesh(mesh.vertices + offset, mesh.faces), tmp_path / "transforms.json"
+    root, steps = json.loads(path.read_text()), set()
+    for frame in root["frames"]:
+        frame["transform_matrix"] = spoil(torch.tensor(frame["transform_matrix"])).tolist()
+    path.write_text(json.dumps(root))
+    with pytest.raises(rg.FileError, match=rf"transforms\.json: .*{cause}"):
+        rg.fit_texture(mesh, tmp_path, progress=lambda step, *_: steps.add(step))
+    assert "Fitting" not in steps
+
+
+@pytest.mark.parametrize("mesh_is_turned", [False, True])
+def test_mesh_in_either_of_nerfstudios_worlds(shoot, mesh_is_turned):
+    views, photos = shoot
+    turn = torch.tensor([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]])
+    if not mesh_is_turned:
+        views = replace(views, camera_from_world=views.camera_from_world @ turn.inverse())
+    capture = replace(
+        rg.Capture.from_tensors(views.to(torch.float64), photos), world_from_original=turn.double()
+    )
+    assert psnr(rg.fit_texture(sphere(), capture, size=128).mesh, TRUTH) > 33
+
+
+def test_a_photo_of_something_else_is_skipped(shoot):
+    views, photos = shoot
+    poses = views.camera_from_world.clone()
+    poses[3, 0, 3] = 50
+    with pytest.warns(UserWarning, match="view 3 is skipped"):
+        result = fit(sphere(), replace(views, camera_from_world=poses), photos)
+    assert result.skipped == {"view 3": "the mesh is not in view"}
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [({"size": 10**6}, "size"), ({"hold_out": 1}, "hold_out"), ({"device": "tpu"}, "device")],
+)
+def test_bad_options(shoot, option, message):
+    with pytest.raises(ValueError, match=f"fit_texture: {message}"):
+        fit(sphere(), *shoot, **option)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("banana", 26.0), ("buddha", 22.5)])
+def test_real_captures(data, name, least):
+    folder = data / "captures" / name
+    assert rg.fit_texture(folder / "mesh.ply", folder, hold_out=4).psnr(held_out=True) > least
