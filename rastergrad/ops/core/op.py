@@ -34,6 +34,10 @@ def use_schedule(schedule: Schedule) -> Iterator[None]:
         _schedule = previous
 
 
+def schedule_is_forced() -> bool:
+    return _schedule != "auto"
+
+
 class Op(Generic[Options]):
     """Picks the schedule, and supplies autograd, autocast safety and `torch.compile` support.
 

@@ -35,7 +35,7 @@ def _twice(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _by_residue(
+def by_residue(
     position: Position, residue: tl.tensor, SAMPLER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Along one axis, the texel that a tap reads whose index has this residue, and its weight."""
@@ -58,9 +58,9 @@ def _slots(
     texels: tl.tuple = ()
     weights: tl.tuple = ()
     for i in tl.static_range(support(SAMPLER.filter)):
-        row, row_weight = _by_residue(tap.y, i, SAMPLER)
+        row, row_weight = by_residue(tap.y, i, SAMPLER)
         for j in tl.static_range(0, support(SAMPLER.filter), 2):
-            column, column_weight = _by_residue(tap.x, j + parity, SAMPLER)
+            column, column_weight = by_residue(tap.x, j + parity, SAMPLER)
             weight = tap_weight * row_weight * column_weight
             texel, weight = wrapped_texel(level, row, column, weight, SAMPLER)
             texels += (texel,)
