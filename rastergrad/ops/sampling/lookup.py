@@ -181,8 +181,14 @@ def _filter(
 
 
 def _axis(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> tuple[Tensor, Tensor]:
+    return texels_along(filters.locate(coordinate, size, wrap, sampler), size, wrap, sampler)
+
+
+def texels_along(
+    position: filters.Position, size: Tensor, wrap: Wrap, sampler: Sampler
+) -> tuple[Tensor, Tensor]:
     """The texels and their weights [support, N] along one axis."""
-    position, support = filters.locate(coordinate, size, wrap, sampler), SUPPORT[sampler.filter]
+    support = SUPPORT[sampler.filter]
     index = position.first + torch.arange(support, dtype=torch.int32, device=size.device)[:, None]
     weights = [filters.texel_weight(k, position.fraction, sampler) for k in range(support)]
     weight = filters.wrap_weight(torch.stack(weights), index, size, wrap)
