@@ -1,6 +1,6 @@
 """Differentiable rendering of textured meshes and point clouds for PyTorch."""
 
-from rastergrad import ops
+from rastergrad import ops, sparse
 from rastergrad.render.camera import Camera
 from rastergrad.render.environment import Environment
 from rastergrad.render.lights import (
@@ -61,6 +61,7 @@ __all__ = [
     "save_mesh",
     "save_points",
     "smooth_steps",
+    "sparse",
     "sphere",
     "srgb_to_linear",
     "write_image",

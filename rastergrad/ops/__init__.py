@@ -6,10 +6,15 @@ from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
 from rastergrad.ops.points.splatting import PointImage, splat_points
 from rastergrad.ops.sampling.cube import CubeMap, cube_map, sample_cube
+from rastergrad.ops.sampling.grid import grid_sample
 from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
 from rastergrad.ops.sampling.texture_array import TextureArray, texture_array
+from rastergrad.ops.sparse.convolution import sparse_conv
+from rastergrad.ops.sparse.neighbours import NeighbourMap, neighbour_map
+from rastergrad.ops.sparse.tensor import SparseConvTensor
+from rastergrad.ops.sparse.voxels import Voxelization, voxelize
 from rastergrad.ops.transforms.transform import transform_points
 from rastergrad.ops.triangles.antialiasing import antialias
 from rastergrad.ops.triangles.fragments import Fragments
@@ -22,18 +27,23 @@ from rastergrad.ops.triangles.topology import opposite_vertices
 __all__ = [
     "CubeMap",
     "Fragments",
+    "NeighbourMap",
     "PointFragments",
     "PointImage",
     "Pyramid",
     "Sampler",
+    "SparseConvTensor",
     "TextureArray",
     "TexturedImage",
+    "Voxelization",
     "antialias",
     "composite",
     "cube_map",
+    "grid_sample",
     "interpolate",
     "interpolate_with_derivatives",
     "mip_pyramid",
+    "neighbour_map",
     "opposite_vertices",
     "point_spacing",
     "rasterize",
@@ -41,9 +51,11 @@ __all__ = [
     "rasterize_textured",
     "sample_cube",
     "sample_texture",
+    "sparse_conv",
     "splat_points",
     "texture_array",
     "transform_points",
     "use_schedule",
+    "voxelize",
     "with_silhouette_gradients",
 ]

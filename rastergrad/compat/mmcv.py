@@ -1,0 +1,95 @@
+"""mmcv's functional sparse convolution (`mmcv.ops.sparse_ops`), in its signatures and layouts.
+
+The layers, which load mmcv's weights, are in `rastergrad.sparse`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.sparse.convolution import convolve
+from rastergrad.ops.sparse.neighbours import Kind, Sizes, checked_window, map_for
+from rastergrad.ops.sparse.plans import wiring_of_pairs
+from rastergrad.ops.sparse.sites import checked_sites
+
+__all__ = ["get_indice_pairs", "indice_conv"]
+
+
+def get_indice_pairs(
+    indices: Tensor,  # [M, 1 + n]
+    batch_size: int,
+    spatial_shape: Sequence[int],
+    ksize: Sizes = 3,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    out_padding: Sizes = 0,
+    subm: bool = False,
+    transpose: bool = False,
+    grid: Tensor | None = None,  # mmcv's scratch memory, which is not needed
+) -> tuple[Tensor, Tensor, Tensor]:  # [Mo, 1 + n], [Q, 2, M], [Q]; all int32
+    """The output sites; each offset's input and output rows, padded with -1; and their counts.
+
+    Unlike mmcv's, a dilated submanifold kernel is centred on its site.
+    """
+    where = "get_indice_pairs"
+    sites = checked_sites(where, indices, spatial_shape, batch_size)
+    kind: Kind = "submanifold" if subm else "transposed" if transpose else "regular"
+    sizes = (
+        ksize,
+        1 if subm else stride,
+        padding,
+        dilation,
+        out_padding if kind == "transposed" else 0,
+    )
+    window, shape = checked_window(where, len(spatial_shape), kind, *sizes), None
+    if kind == "transposed":
+        # Callers size the output by mmcv's formula, which leaves the dilation out.
+        shape = window._replace(dilation=(1,) * len(spatial_shape)).output_shape(spatial_shape)
+    neighbours = map_for(where, sites, window, shape)
+
+    table = neighbours.wiring.forward.table(len(neighbours.outputs))
+    present = table >= 0
+    offset, output = present.nonzero(as_tuple=True)
+    counts = present.sum(1)
+    place = torch.arange(len(offset), device=table.device) - (counts.cumsum(0) - counts)[offset]
+    pairs = table.new_full((len(table), 2, len(sites)), -1)
+    pairs[offset, :, place] = torch.stack([table[offset, output], output.int()], 1)
+    return neighbours.outputs.indices, pairs, counts.int()
+
+
+def indice_conv(
+    features: Tensor,  # [M, Ci]
+    filters: Tensor,  # [*ksize, Ci, Co]
+    indice_pairs: Tensor,  # [Q, 2, N]
+    indice_pair_num: Tensor,  # [Q]
+    num_activate_out: int,
+    inverse: bool = False,
+    subm: bool = False,  # only a hint in mmcv: the pairs say everything
+) -> Tensor:  # [num_activate_out, Co]
+    """Add each pair's input row, times its offset's matrix, to its output row.
+
+    Differentiable in `features` and `filters`. The pairs are checked and arranged at every call.
+    """
+    where = "indice_conv"
+    checks.floating(where, "features", features, ("M", "Ci"))
+    shapes = [(*["k"] * axes, features.shape[1], "Co") for axes in range(1, 5)]
+    checks.floating(where, "filters", filters, *shapes)
+    offsets, inputs, outputs = math.prod(filters.shape[:-2]), len(features), int(num_activate_out)
+    checks.integer(where, "indice_pairs", indice_pairs, (offsets, 2, "N"))
+    checks.integer(where, "indice_pair_num", indice_pair_num, (offsets,))
+    checks.index_range(where, "indice_pair_num", indice_pair_num, indice_pairs.shape[2] + 1)
+
+    places = torch.arange(indice_pairs.shape[2], device=indice_pairs.device)
+    offset, place = (places < indice_pair_num.to(places.device)[:, None]).nonzero(as_tuple=True)
+    rows = indice_pairs[offset, :, place].long().T
+    input, output = rows.flip(0) if inverse else rows
+    checks.index_range(where, "indice_pairs' input rows", input, inputs)
+    checks.index_range(where, "indice_pairs' output rows", output, outputs)
+    wiring = wiring_of_pairs(offset, input, output, offsets, inputs, outputs)
+    if any((plan.sources >= 0).sum() != len(offset) for plan in wiring[1:] if plan is not None):
+        raise ValueError(f"{where}: indice_pairs must hold a row at most once for each offset")
+    return convolve(features, filters, None, wiring)

@@ -1,0 +1,115 @@
+"""Sampling of images and volumes at given points, as `torch.nn.functional.grid_sample` does it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.op import Op, schedule_is_forced
+from rastergrad.ops.sampling.grid_axes import locate_on_grid
+from rastergrad.ops.sampling.lookup import texels_along
+from rastergrad.ops.sampling.sampler import SUPPORT, Filter, Sampler, Wrap
+
+# Keeps a texel's index within one image or volume in 32 bits.
+MAX_TEXELS = 2**31 - 1
+# Far outside the input, PyTorch's reflections lose their precision and its indices overflow.
+_PYTORCH_REACH = 16
+_PYTORCH_HAS_SECOND_DERIVATIVES = torch.__version__ >= "2.13"
+
+
+class Options(NamedTuple):
+    sampler: Sampler
+    channels_last: bool  # of the input and the result, in shape as in memory
+
+
+def grid_sample(
+    input: Tensor,  # [B, C, H, W] or [B, C, D, H, W]
+    grid: Tensor,  # [B, Ho, Wo, 2] or [B, Do, Ho, Wo, 3]: x, y, z from -1 to 1, along W, H, D
+    mode: Filter = "bilinear",
+    padding_mode: Wrap = "zeros",
+    align_corners: bool | None = None,
+) -> Tensor:  # [B, C, Ho, Wo] or [B, C, Do, Ho, Wo], in the input's dtype and memory format
+    """PyTorch's `grid_sample`, with "repeat" padding and "bicubic" in volumes too.
+
+    A batch of 1 broadcasts. A half-precision input may have a float32 grid, and is filtered in
+    float32. A NaN coordinate counts as -1 and one past ±2²⁴ as that limit; neither gets a gradient.
+    Differentiable in `input` and `grid`, to any order.
+    """
+    where = "grid_sample"
+    checks.floating(where, "input", input, ("B", "C", "H", "W"), ("B", "C", "D", "H", "W"))
+    sides = input.shape[2:]
+    grid = checks.geometry(
+        where, "grid", grid, ("B", *("Do", "Ho", "Wo")[-len(sides) :], len(sides))
+    )
+    checks.batch(where, input=input, grid=grid)
+    checks.choice(where, "mode", mode, Filter)
+    checks.choice(where, "padding_mode", padding_mode, Wrap)
+    if not 1 <= math.prod(sides) <= MAX_TEXELS:
+        raise ValueError(f"{where}: input must have 1 to {MAX_TEXELS} texels, got {list(sides)}")
+
+    sampler = Sampler(mode, padding_mode, padding_mode, align_corners=bool(align_corners))
+    channels_last = not input.is_contiguous() and input.movedim(1, -1).is_contiguous()
+    if _pytorch_serves(input, grid, sampler):
+        sampled = F.grid_sample(input.to(grid.dtype), grid, mode, padding_mode, bool(align_corners))
+        if channels_last:
+            sampled = sampled.movedim(1, -1).contiguous().movedim(-1, 1)
+        return sampled.to(input.dtype)
+    texels = input.movedim(1, -1) if channels_last else input
+    (sampled,) = _sample(Options(sampler, channels_last), texels, grid)
+    return sampled.movedim(-1, 1) if channels_last else sampled
+
+
+def _pytorch_serves(input: Tensor, grid: Tensor, sampler: Sampler) -> bool:
+    """Whether PyTorch's CPU kernel, which beats the portable code, is right for this call."""
+    if not (input.is_cpu and grid.is_cpu) or schedule_is_forced():
+        return False
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    differentiated = torch.is_grad_enabled() and (input.requires_grad or grid.requires_grad)
+    return (
+        sampler.wrap_u != "repeat"
+        and (sampler.filter != "bicubic" or input.dim() == 4)
+        and len(input) == len(grid)
+        and input.dtype.itemsize <= grid.dtype.itemsize
+        and (_PYTORCH_HAS_SECOND_DERIVATIVES or not differentiated)
+        and grid.numel() > 0
+        and bool(grid.detach().abs().max() <= _PYTORCH_REACH)
+    )
+
+
+def portable(options: Options, input: Tensor, grid: Tensor) -> tuple[Tensor]:
+    sampler, dtype = options.sampler, torch.promote_types(input.dtype, grid.dtype)
+    texels = input if options.channels_last else input.movedim(1, -1)
+    sides, rows = texels.shape[1:-1], texels.flatten(0, -2).to(dtype).contiguous()
+    batch = checks.batch("grid_sample", input=input, grid=grid)
+    points = grid.expand(batch, *grid.shape[1:]).flatten(0, -2).to(dtype)
+    per_view = max(math.prod(grid.shape[1:-1]), 1)
+    view = torch.arange(len(points), device=grid.device) // per_view % max(len(input), 1)
+
+    def filtered(part: slice) -> Tensor:  # [N, C]
+        texel, weight = view[None, part], points.new_ones(1, 1)  # [taps, N]
+        for side, coordinate in zip(sides, points[part].T.flip(0), strict=True):
+            size = torch.full((), side, dtype=torch.int32, device=grid.device)
+            position = locate_on_grid(coordinate, size, sampler)
+            index, share = texels_along(position, size, sampler.wrap_u, sampler)
+            texel = (texel[:, None] * side + index).flatten(0, 1)
+            weight = (weight[:, None] * share).flatten(0, 1)
+        values = take(rows, texel.flatten()).view(*texel.shape, rows.shape[1])
+        if sampler.wrap_u == "zeros":
+            # A texel that only stands in for a missing one must not spread its infinity or NaN.
+            values = values.where((weight[..., None] != 0) | values.isfinite(), 0)
+        return (values * weight[..., None]).sum(0)
+
+    # Each chunk's backward fills a whole input with zeros, so a large one needs large chunks.
+    taps = SUPPORT[sampler.filter] ** len(sides)
+    chunk = max(chunk_size(grid), len(rows) // 2) * 4 // taps
+    sampled = map_chunks(filtered, even_slices(len(points), chunk)).to(input.dtype)
+    sampled = sampled.view(batch, *grid.shape[1:-1], rows.shape[1])
+    return (sampled if options.channels_last else sampled.movedim(-1, 1).contiguous(),)
+
+
+_sample = Op("grid_sample", Options, portable, f"{__name__}_kernels", linear_in=0)

@@ -1,0 +1,1 @@
+"""Convolution over the occupied sites of a grid."""

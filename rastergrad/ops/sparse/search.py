@@ -1,0 +1,33 @@
+"""Finds each site's neighbours among the sites' sorted keys."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core.op import Op
+
+
+class Options(NamedTuple):
+    pass
+
+
+def find_neighbours(
+    keys: Tensor,  # [M] int64, ascending
+    rows: Tensor,  # [M] int32, the row that has each key
+    shifts: Tensor,  # [Q] int64
+) -> Tensor:  # [Q, M] int32
+    """For each shift and row, the row whose key is greater by that shift; -1 if there is none."""
+    return _find(Options(), keys, rows, shifts)[0]  # type: ignore[no-any-return]
+
+
+def portable(options: Options, keys: Tensor, rows: Tensor, shifts: Tensor) -> tuple[Tensor]:
+    table = rows.new_empty(len(shifts), len(keys))
+    for neighbours, shift in zip(table, shifts, strict=True):
+        wanted = keys + shift
+        place = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+        neighbours[rows] = rows[place].where(keys[place] == wanted, -1)
+    return (table,)
+
+
+_find = Op("find_neighbours", Options, portable, f"{__name__}_kernels")
