@@ -90,6 +90,15 @@ def test_background_bleed(device):
     torch.testing.assert_close(image, torch.tensor(RED).expand_as(image), atol=2e-3, rtol=0)
 
 
+def test_the_sky_stays_off_an_oversized_mesh_without_masks():
+    views = cameras(3, 256, elevation=0.0)[:2]
+    photos = photograph(sphere(rg.Texture.constant(RED)), views)
+    image = fit(
+        sphere(radius=1.03), views, photos[..., :3] + 0.7 * (1 - photos[..., 3:])
+    ).mesh.texture.image
+    assert image[..., 1:].max() < 0.01
+
+
 def test_unfitted_texels(device, tmp_path):
     vertices = torch.tensor([[-0.5, -0.5, 0], [0.5, -0.5, 0], [0.5, 0.5, 0], [-0.5, 0.5, 0]])
     grey = rg.srgb_to_linear(torch.full((1, 1, 3), 100 / 255))

@@ -3,6 +3,7 @@
 Where they do, a point of the surface has much the same colour in every photo that sees it.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -39,12 +40,12 @@ _MISTAKES: dict[str, Repose] = {
     "the mesh seems turned to z up, as Blender's importers do": lambda pose: pose @ _Y_UP_FROM_Z_UP,
     "the mesh seems turned half round its x axis": lambda pose: pose @ _FLIP,
 }
-_OTHER_FRAME = "the mesh seems to be in another coordinate frame or scale than the cameras"
+_OTHER_FRAME = "it may be in another coordinate frame or scale than the cameras"
 
 _MOST_VIEWS, _POINTS, _LEAST_SHARED = 12, 20_000, 100
 # Correlations of one surface's colours between photos.
-_CONVINCING, _HOPELESS, _CLEAR_GAIN = 0.5, 0.15, 0.3
-_PLAIN = 0.02  # colours that vary less than this tell nothing
+_CONVINCING, _HOPELESS, _CLEAR_GAIN = 0.75, 0.4, 0.2
+_PLAIN = 0.012  # colours that vary less than this tell nothing
 
 
 class _Verdict(NamedTuple):
@@ -67,9 +68,12 @@ def check_agreement(shape: Shape, capture: Capture) -> tuple[Tensor | None, str]
         return original, ""
     best, cause = max((judge(fix).correlation or 0.0, cause) for cause, fix in _MISTAKES.items())
     if best < max(score + _CLEAR_GAIN, _CONVINCING):
-        if not given.in_view or given.correlation is None or score > _HOPELESS:
+        if given.correlation is None:
             return original, ""  # the survey of all views tells if none sees the mesh
-        cause = f"{_OTHER_FRAME}, or the poses are wrong"
+        if score > _HOPELESS:
+            warnings.warn(f"the photos line up poorly on the mesh; {_OTHER_FRAME}", stacklevel=2)
+            return original, ""
+        cause = f"{_OTHER_FRAME}, or the poses wrong"
     symptom = (
         "the photos do not line up on the mesh" if given.in_view else "no camera sees the mesh"
     )

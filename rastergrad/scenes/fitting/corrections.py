@@ -14,6 +14,7 @@ _CELLS, _OUTLIER_CELLS = 48, 192
 _SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
 # All photos move at once, so full steps would swing past each other.
 _GAIN_STEP = 0.7
+_DARK = 0.2  # below this a colour says less and less about exposure
 # What is left of shading and warps after each pass. They must not carry the texture away.
 _SHADING_KEPT, _WARP_KEPT = 0.9, 0.8
 _WARP_DAMPING = 0.05
@@ -47,6 +48,7 @@ class Correction:
         """
         cells = self.shading.shape[1], self.shading.shape[2]
         ratio = ((photo + OFFSET).clamp(min=OFFSET) / (render + OFFSET)).log()
+        ratio = ratio * (render / _DARK).clamp(max=1)
         sums = planes.shrink(torch.cat([ratio, foreign[None]]) * weight, cells)
         sums = sums / (weight.mean() + planes.TINY)
         overall = sums.mean((1, 2), keepdim=True)

@@ -133,10 +133,12 @@ def _fit(
         view.name: g.unusable for view, g in zip(views, glimpses, strict=True) if g.unusable
     }
     densities = {view: g.density for view, g in zip(views, glimpses, strict=True) if not g.unusable}
-    if not densities.keys() - held_out:
+    # One or two of many cameras can catch a mesh by chance.
+    if not densities.keys() - held_out or len(densities) < min(len(views) / 4, 3):
         causes = " or ".join(sorted(set(unusable.values())))
+        count = f"{len(unusable)} of {len(views)}"
         raise _disagreement(
-            capture, f"in every photo {causes}; is it in the cameras' frame and scale?"
+            capture, f"in {count} photos {causes}; is it in the cameras' frame and scale?"
         )
     for name, cause in unusable.items():
         warnings.warn(f"{name} is skipped: {cause}", stacklevel=3)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
@@ -19,6 +20,8 @@ _SAMPLER, _BIAS = ops.Sampler(wrap_u="border", wrap_v="border", anisotropy=2), -
 # Observations are kept from pass to pass up to this many bytes. The rest are made anew.
 KEPT_BYTES = {"cpu": 768 << 20, "cuda": 4 << 30}
 _CLIPPED, _CLIPPED_TRUST = 0.99, 0.1
+# Background is looked for within this share of a photo's longer side from the outline.
+_RIM, _RIM_CELLS, _CLEAR_DIFFERENCE = 0.02, 24, 0.2
 
 
 class Observation:
@@ -30,8 +33,8 @@ class Observation:
         self.size = size = stored.shape[1], stored.shape[2]
         self._grid = view.grid(size, shape.device)
         self._stored = torch.cat([stored[:3], usable(stored[3])[None]])
-        mask = resample(self._stored[3:], self._grid, padding="zeros")[0]
-        sight = Sight(shape, shape.frame(view.camera, size), mask, derivatives=True)
+        undistorted = resample(self._stored, self._grid, padding="zeros")
+        sight = Sight(shape, shape.frame(view.camera, size), undistorted[3], derivatives=True)
         self._uv, self._slopes = ops.interpolate_with_derivatives(
             atlas.uv, atlas.faces, sight.fragments
         )
@@ -42,9 +45,10 @@ class Observation:
         facets = torch.stack([sight.cosine.abs(), sight.density])
         cosine, density = planes.local_mean(facets, sight.trust, planes.scaled_size(size, 1 / 4))
         self.density = density / texels.size  # [H, W], of the order of 1
-        brightest = stored[:3].amax(0)
-        unclipped = torch.where((brightest > _CLIPPED) & (brightest <= 1), _CLIPPED_TRUST, 1)
-        self.weight = sight.trust * unclipped * (cosine * self.density).sqrt()  # [H, W]
+        brightest = undistorted[:3].amax(0)
+        unclipped = torch.where((brightest > _CLIPPED) & (brightest <= 1 + 1e-4), _CLIPPED_TRUST, 1)
+        self.weight = sight.trust * unclipped * cosine.sqrt()  # [H, W]
+        self.weight *= ~_shows_background(undistorted[:3], sight.covered)
         self.nearness = _relative_nearness(sight)
 
     @property
@@ -69,6 +73,26 @@ class Observation:
             mask=self.weight[None] > 0,
         )
         return image[0].permute(2, 0, 1).contiguous()
+
+
+def _shows_background(photo: Tensor, covered: Tensor) -> Tensor:  # [H, W] bool
+    """Pixels just inside the outline that look like what is outside it, and unlike the object.
+
+    Where the mesh is too large and no other photo sees it, nothing else would keep the sky off it.
+    """
+    size = covered.shape[0], covered.shape[1]
+    rim, cells = max(round(_RIM * max(size)), 3), cell_grid(size, _RIM_CELLS)
+    inner = (
+        planes.distance_inside(F.pad(covered, (rim,) * 4, value=True), rim)[rim:-rim, rim:-rim]
+        == rim
+    )
+    to_outside, to_inside = (
+        (photo - planes.local_mean(photo, part.float(), cells)).square().sum(0)
+        for part in (~covered, inner)
+    )
+    has_inside = planes.local_mean(torch.ones_like(photo[:1]), inner.float(), cells)[0] > 0.99
+    suspect = ~inner & has_inside & (to_inside > 4 * to_outside + _CLEAR_DIFFERENCE**2)
+    return planes.blur(planes.blur(suspect[None].float()))[0] > 0  # and the mixed pixels beside
 
 
 def _relative_nearness(sight: Sight) -> Tensor:

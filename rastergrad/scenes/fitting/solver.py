@@ -34,11 +34,13 @@ class Stage(NamedTuple):
     preference: float  # detail is weighted by this power of a view's pixel density
 
 
-STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.0), Stage(1, 1, 1.0)
+# At first all views have one vote, so that a near one cannot outvote the rest on what is there.
+STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 1.5)
 # The first texture is patchy with the photos' exposures, and shading would take that up for good.
 _PASSES_BEFORE_SHADING = 6
 _LOW_BAND_CELLS = 32  # along a photo's longer side
 _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
+_LARGE_TEXTURE = 4096
 # A texel with this much weight is decided half by the photos and half by its surroundings.
 _HALF_SEEN = 2e-3
 _LEAST_NOISE = 0.01
@@ -79,9 +81,12 @@ class Solver:
         return observations
 
     def _observe(self, stage: Stage) -> Observations:
-        size = max(self.atlas.size // stage.reduction, min(self.atlas.size, _SMALLEST_TEXTURE))
+        reduction = stage.reduction
+        if stage is STAGES[0] and self.atlas.size > _LARGE_TEXTURE:
+            reduction *= 2  # so that its many passes are over photos that stay in memory
+        size = max(self.atlas.size // reduction, min(self.atlas.size, _SMALLEST_TEXTURE))
         sizes = [
-            planes.size_within(full, max(max(full) // stage.reduction, _SMALLEST_PHOTO))
+            planes.size_within(full, max(max(full) // reduction, _SMALLEST_PHOTO))
             for full in self.sizes
         ]
         texels = Texels(self.shape, self.atlas, size)
