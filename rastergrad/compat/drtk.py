@@ -53,7 +53,7 @@ def render(v: Tensor, vi: Tensor, index_img: Tensor) -> tuple[Tensor, Tensor]:
     x, y, z = _ndc("render", v, *index_img.shape[1:])
     clip = torch.stack([x * z, y * z, torch.ones_like(z), z], -1)
     fragments = rasterization.fragments_of(clip, vi, index_img)
-    return fragments.depth.reciprocal(), fragments.weights.permute(0, 3, 1, 2)
+    return fragments.depth.reciprocal(), fragments.weights.permute(0, 3, 1, 2).contiguous()
 
 
 def _interpolate(where: str, values: Tensor, vi: Tensor, index_img: Tensor, bary: Tensor) -> Tensor:
@@ -68,16 +68,21 @@ def interpolate(
     vert_attributes: Tensor,  # [N, V, C]
     vi: Tensor,
     index_img: Tensor,
-    bary_img: Tensor,  # [N, 3, H, W], summing to 1
+    bary_img: Tensor,  # [N, 3, H, W]
 ) -> Tensor:  # [N, C, H, W]
     """Empty pixels hold their own place in [-1, 1]: x in even channels, and y in odd ones."""
     image = _interpolate("interpolate", vert_attributes, vi, index_img, bary_img)
+    # The op gives the third corner 1 less the other weights, which need not be its own weight.
+    third = _interpolate(
+        "interpolate", vert_attributes, vi[..., 2:].expand_as(vi), index_img, bary_img.detach()
+    )
+    image = torch.addcmul(image, third, bary_img.sum(1)[..., None] - 1)
     y, x, channel = (
         torch.arange(n, device=image.device, dtype=image.dtype) for n in image.shape[1:]
     )
     x, y = (2 * x + 1) / len(x) - 1, (2 * y + 1) / len(y) - 1
     empty = torch.where(channel % 2 == 0, x[:, None], y[:, None, None])
-    return image.where(index_img[..., None] >= 0, empty).permute(0, 3, 1, 2)
+    return image.where(index_img[..., None] >= 0, empty).permute(0, 3, 1, 2).contiguous()
 
 
 def screen_space_uv_derivative(
@@ -145,7 +150,7 @@ def edge_grad_estimator(
     (image,) = silhouettes.checked_call(
         where, options, [img.permute(0, 2, 3, 1)], clip, vi, index_img, None, positions
     )
-    return image.permute(0, 3, 1, 2)
+    return image.permute(0, 3, 1, 2).contiguous()
 
 
 def mipmap_grid_sample(
@@ -176,8 +181,8 @@ def mipmap_grid_sample(
         align_corners=bool(align_corners),
         all_taps=bool(force_max_aniso),
         shorten_taps=bool(clip_grad),
-    )
+    ).checked(where)
     pyramid = ops.mip_pyramid([level.permute(0, 2, 3, 1) for level in input])
     uv = grid.mul(0.5).add_(0.5)
     color = ops.sample_texture(pyramid, uv, vt_dxdy_img.detach().mT, sampler=sampler)
-    return color.permute(0, 3, 1, 2)
+    return color.permute(0, 3, 1, 2).contiguous()

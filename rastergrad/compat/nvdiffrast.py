@@ -86,7 +86,12 @@ class DepthPeeler:
         self._first_triangle: Tensor | None = None
         if pos.dim() == 2:
             pos, (tri, self._first_triangle) = pos[None], _select_ranges(tri, ranges)
-        self._pos, self._tri, self._grad_db, self._output_db = pos, tri, grad_db, glctx.output_db
+        self._pos, self._tri, self._grad_db, self._output_db = (
+            pos,
+            tri,
+            grad_db,
+            getattr(glctx, "output_db", True),
+        )
         self._size = checks.image_size("rasterize", "resolution", resolution)
         self._depth: Tensor | None = None
 

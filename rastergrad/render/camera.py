@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.linear_depth import LinearDepth, linear_depth
 
 Projection = Literal["perspective", "orthographic"]
 Vectors = Tensor | Sequence[float] | Sequence[Sequence[float]]
@@ -64,6 +65,8 @@ class Camera:
         far: float = math.inf,
     ) -> "Camera":
         """Centred pinhole cameras with a vertical field of view of `fov` degrees."""
+        if not isinstance(fov, Tensor) and not 0 < fov < 180:
+            raise ValueError(f"Camera: fov must lie between 0 and 180 degrees, got {fov}")
         half_extent = torch.tan(_like(fov, camera_from_world) * (math.pi / 360))
         return cls(camera_from_world, *_centred(half_extent, size), size, near, far)
 
@@ -220,12 +223,6 @@ class Camera:
         focal, center = _scaled(self.focal, *ratios), _scaled(self.center, *ratios)
         return replace(self, focal=focal, center=center, size=size)
 
-    def supersampled(self, factor: int) -> "Camera":
-        """The same views with `factor` × `factor` pixels in place of each."""
-        if not isinstance(factor, int) or factor < 1:
-            raise ValueError(f"render: supersample must be a positive integer, got {factor!r}")
-        return self if factor == 1 else self.resized((factor * self.size[0], factor * self.size[1]))
-
     @property
     def world_from_camera(self) -> Tensor:  # [B, 4, 4]
         rows, translation = self.camera_from_world[:, :3].split([3, 1], 2)
@@ -278,11 +275,16 @@ class Camera:
         w = self.project(points)[..., 3].nan_to_num(0.0)
         return w / (self.focal[:, :1] * self.focal[:, 1:]).abs().sqrt()
 
+    @property
+    def linear_depth(self) -> LinearDepth:
+        """How clip z/w turns into the distance along the optical axis."""
+        if self.projection == "perspective":
+            return LinearDepth(-self.near, reciprocal=True)
+        return LinearDepth(1 / _ORTHOGRAPHIC_Z_SCALE, reciprocal=False)
+
     def view_depth(self, clip_depth: Tensor) -> Tensor:
         """The distance along the optical axis for clip z/w; 0 for infinity, which is "empty"."""
-        if self.projection == "perspective":
-            return torch.div(torch.scalar_tensor(-self.near, dtype=clip_depth.dtype), clip_depth)
-        return clip_depth.nan_to_num(posinf=0.0) / _ORTHOGRAPHIC_Z_SCALE
+        return linear_depth(clip_depth, *self.linear_depth)
 
 
 def rigid_transform(rotation: Tensor, translation: Tensor) -> Tensor:
@@ -332,6 +334,8 @@ def _pose_looking_at(eye: Vectors, target: Vectors, up: Vectors) -> Tensor:  # [
         for name, vectors in (("eye", eye), ("target", target), ("up", up))
     )
     checks.batch("Camera.look_at", eye=eye, target=target, up=up)
+    if eye.is_cpu and (eye == target).all(1).any():
+        raise ValueError(f"Camera.look_at: eye must differ from target, got {eye.tolist()}")
     forward = F.normalize(target - eye, dim=-1).expand(max(map(len, (eye, target, up))), 3)
     right = _perpendicular(forward, up)
     rotation = torch.stack([right, torch.linalg.cross(forward, right), forward], 1)

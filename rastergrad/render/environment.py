@@ -3,15 +3,15 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.ops.sampling.cube_faces import Triple, from_face
-from rastergrad.render.parameters import hold
+from rastergrad.render.parameters import Holder, hold
 
 
-class Environment(nn.Module):
+class Environment(Holder):
     """A cube map in world space, in linear light. Frozen until `environment.requires_grad_()`."""
 
     faces: Tensor  # [6, S, S, C]: +x, -x, +y, -y, +z and -z, laid out as in OpenGL

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.render.parameters import as_floats, hold
+from rastergrad.render.parameters import Holder, as_floats, hold
 
 Color = Tensor | Sequence[float] | float
 
@@ -46,7 +46,7 @@ def blinn_phong(surface: Surface, to_light: Tensor) -> Tensor:
     return (surface.color + surface.specular * highlight) * dot(surface.normal, to_light).relu()
 
 
-class Light(nn.Module):
+class Light(Holder):
     def _hold(self, name: str, values: Color, *shapes: tuple[int | str, ...]) -> None:
         values = checks.geometry(type(self).__name__, name, as_floats(values), *shapes)
         hold(self, name, values, trainable=False)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rastergrad.render.camera import Camera
+from rastergrad.render.draw_options import DrawOptions
 from rastergrad.render.merged_mesh import join_rows
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.point_renderer import draw_points
-from rastergrad.render.rendering import Rendering
-from rastergrad.render.texture_renderer import DrawOptions
+from rastergrad.render.rendering import Layer
 
 
 class MergedCloud:
@@ -31,17 +31,16 @@ class MergedCloud:
     def draw(
         self,
         cameras: Camera,
-        supersample: int,
         options: DrawOptions,
         near: Tensor | None,
         far: Tensor | None,
-    ) -> Rendering:
+    ) -> Layer:
         radii = []
         for cloud, positions, scale in self.parts:
             if cloud.radius_unit == "world":
-                own = cloud.radii * scale.abs()
+                own = cloud.radii * scale.to(positions.device)
             else:
-                own = cloud.radii * supersample * cameras.pixel_size(positions)
+                own = cloud.radii * options.supersample * cameras.pixel_size(positions)
             radii.append(own.expand(*own.shape[:-1], len(cloud.features))[..., None])
         color, alpha, depth, point = draw_points(
             *(self.positions, self.features, join_rows(radii)[..., 0], self.opacities, cameras),
@@ -54,4 +53,4 @@ class MergedCloud:
             counts = [len(cloud.features) for cloud, _, _ in self.parts]
             ids = [point.new_full((count,), i) for i, count in enumerate(counts, self.first_id)]
             object_id = torch.cat([*ids, point.new_full((1,), -1)])[point]
-        return Rendering(color, alpha, cameras.view_depth(depth), normals, object_id)
+        return Layer(color, alpha, alpha * cameras.view_depth(depth)[..., None], normals, object_id)

@@ -25,7 +25,15 @@ class MergedMesh:
         self.parts = [Attribute(v, mesh.faces) for v, mesh in zip(vertices, meshes, strict=True)]
         self.vertices, self.faces = _joined(self.parts)
         self.materials = [material for mesh in meshes for material in mesh.materials]
+        self._by_material: dict[tuple[int, ...], Tensor] = {}
         self.is_translucent = any(material.opacity is not None for material in self.materials)
+
+    @property
+    def batched(self) -> list[Tensor]:
+        """The tensors that differ from view to view."""
+        textures = [t for m in self.materials for t in (m.texture, m.opacity) if t is not None]
+        images = [image for texture in textures if (image := texture.image).dim() == 4]
+        return [self.vertices, *images] if self.vertices.dim() == 3 else images
 
     @cached_property
     def uv(self) -> Attribute:
@@ -83,10 +91,11 @@ class MergedMesh:
 
     def by_material(self, values: Sequence[int]) -> Tensor:  # [F] int32
         """Each face's entry in `values`, which has one for each material."""
-        # Filled on the device, because a copy from the host would wait for it.
-        return torch.stack([self.faces.new_full((), value) for value in values])[
-            self.face_materials
-        ]
+        if (key := tuple(values)) not in self._by_material:
+            # Filled on the device, because a copy from the host would wait for it.
+            table = torch.stack([self.faces.new_full((), value) for value in values])
+            self._by_material[key] = table[self.face_materials]
+        return self._by_material[key]
 
     def _per_face(self, values: Sequence[int]) -> Tensor:
         pairs = zip(self.meshes, values, strict=True)

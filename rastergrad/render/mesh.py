@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from rastergrad.ops.core import checks
-from rastergrad.render.parameters import hold
+from rastergrad.render.parameters import Holder, hold
 from rastergrad.render.texture import Material, Texture
 
 DEFAULT_GREY = 0.6
 
 
-class Mesh(nn.Module):
+class Mesh(Holder):
     """Triangles with their UVs and materials. A surface's colour is its texture times `colors`.
 
     Give one `texture`, or `materials` with each face's index among them. With neither, the mesh

@@ -3,12 +3,12 @@
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.points.spacing import point_spacing
 from rastergrad.render.mesh import DEFAULT_GREY, bounding_box
-from rastergrad.render.parameters import hold
+from rastergrad.render.parameters import Holder, hold
 
 RadiusUnit = Literal["world", "pixels"]
 
@@ -17,7 +17,7 @@ _LARGEST_DEFAULT = 4.0
 _LONE_RADIUS = 0.01
 
 
-class PointCloud(nn.Module):
+class PointCloud(Holder):
     """Round points that face the camera, each most opaque at its centre and clear at its rim.
 
     `features` are what is drawn: colours in linear light, or any channels; grey if not given.

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.render.camera import rigid_transform
-from rastergrad.render.parameters import as_floats, hold
+from rastergrad.render.parameters import Holder, as_floats, hold
 
 
-class Pose(nn.Module):
+class Pose(Holder):
     """Scales an object, rotates it about its own origin, and then moves it.
 
     Frozen until `pose.requires_grad_()`, or for one part `pose.rotation.requires_grad_()`.
@@ -19,7 +19,7 @@ class Pose(nn.Module):
 
     rotation: Tensor  # [4] a quaternion (w, x, y, z) of any length
     translation: Tensor  # [3]
-    scale: Tensor  # []
+    scale: Tensor  # [] positive
 
     def __init__(
         self,
@@ -28,6 +28,8 @@ class Pose(nn.Module):
         scale: Tensor | float = 1.0,
     ) -> None:
         super().__init__()
+        if not isinstance(scale, Tensor) and not scale > 0:
+            raise ValueError(f"Pose: scale must be positive, got {scale}")
         parts = (
             ("rotation", rotation, (4,)),
             ("translation", translation, (3,)),
@@ -53,15 +55,17 @@ class Pose(nn.Module):
 
     @property
     def matrix(self) -> Tensor:  # [4, 4] world from object
-        return pose_matrices([self])[0]
+        return pose_matrices([self], self.rotation.device)[0]
 
 
-def pose_matrices(poses: Sequence[Pose]) -> Tensor:  # [N, 4, 4]
+def pose_matrices(poses: Sequence[Pose], device: torch.device) -> Tensor:  # [N, 4, 4]
     """Many poses for the launches of one."""
-    quaternion = F.normalize(torch.stack([pose.rotation for pose in poses]), dim=1)
+    quaternion = F.normalize(torch.stack([pose.rotation.to(device) for pose in poses]), dim=1)
     real, imaginary = quaternion[:, None, :1], quaternion[:, None, 1:]
     axes = torch.eye(3, dtype=quaternion.dtype, device=quaternion.device)[None]
     turn = 2 * torch.linalg.cross(imaginary, axes)
     turned_axes = axes + real * turn + torch.linalg.cross(imaginary, turn)
-    scale = torch.stack([pose.scale for pose in poses])[:, None, None]
-    return rigid_transform(scale * turned_axes.mT, torch.stack([p.translation for p in poses]))
+    scale = torch.stack([pose.scale.to(device) for pose in poses])[:, None, None]
+    return rigid_transform(
+        scale * turned_axes.mT, torch.stack([p.translation.to(device) for p in poses])
+    )

@@ -21,37 +21,39 @@ class Rendering(NamedTuple):
         return self.color + (1 - self.alpha) * background
 
 
-def stacked(front: Rendering, back: Rendering) -> Rendering:
-    """One layer in front of another."""
-    clear = 1 - front.alpha
-    shown = clear * back.alpha
-    alpha = front.alpha + shown
-    depth = _mean(front.alpha * front.depth[..., None] + shown * back.depth[..., None], alpha)
-    normals, object_id = front.normals, front.object_id
+class Layer(NamedTuple):
+    """A `Rendering` whose depth is premultiplied too, so that all of it combines linearly."""
+
+    color: Tensor
+    alpha: Tensor
+    depth: Tensor  # [B, H, W, 1]
+    normals: Tensor | None
+    object_id: Tensor | None
+
+
+def stacked(front: Layer, back: Layer) -> Layer:
+    clear, normals, object_id = 1 - front.alpha, front.normals, front.object_id
+    color, alpha, depth = (a + clear * b for a, b in zip(front[:3], back[:3], strict=True))
     if normals is not None and back.normals is not None:
         normals = normals + clear * back.normals
     if object_id is not None and back.object_id is not None:
         object_id = object_id.where(front.alpha[..., 0] > 0, back.object_id)
-    return Rendering(front.color + clear * back.color, alpha, depth, normals, object_id)
+    return Layer(color, alpha, depth, normals, object_id)
 
 
-def downsampled(fine: Rendering, factor: int) -> Rendering:
-    """Each block of `factor`² pixels as one. Its object is the one in the block's middle."""
-    if factor == 1:
-        return fine
+def finished(layer: Layer, supersample: int) -> Rendering:
+    """Each block of `supersample`² pixels as one. Its object is the one in the block's middle."""
 
     def average(image: Tensor) -> Tensor:
-        return F.avg_pool2d(image.permute(0, 3, 1, 2), factor).permute(0, 2, 3, 1)
+        if supersample == 1:
+            return image
+        return F.avg_pool2d(image.permute(0, 3, 1, 2), supersample).permute(0, 2, 3, 1)
 
-    alpha, middle = average(fine.alpha), slice(factor // 2, None, factor)
+    alpha, middle = average(layer.alpha), slice(supersample // 2, None, supersample)
     return Rendering(
-        average(fine.color),
+        average(layer.color),
         alpha,
-        _mean(average(fine.alpha * fine.depth[..., None]), alpha),
-        None if fine.normals is None else average(fine.normals),
-        None if fine.object_id is None else fine.object_id[:, middle, middle],
+        (average(layer.depth) / alpha.where(alpha > 0, torch.inf))[..., 0],
+        None if layer.normals is None else average(layer.normals),
+        None if layer.object_id is None else layer.object_id[:, middle, middle],
     )
-
-
-def _mean(weighted: Tensor, alpha: Tensor) -> Tensor:  # [B, H, W, 1] -> [B, H, W]
-    return (weighted / alpha.where(alpha > 0, torch.inf))[..., 0]

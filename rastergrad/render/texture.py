@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.parameters import as_floats, hold
+from rastergrad.render.parameters import Holder, as_floats, hold
 
 
-class Texture(nn.Module):
+class Texture(Holder):
     """A trainable image in linear light, and how it is sampled. UV (0, 0) is its top left.
 
     `wrap` is one rule, or one for u and one for v. `anisotropy` is the most taps that a pixel
@@ -66,7 +66,7 @@ class Texture(nn.Module):
         return f"{list(self.image.shape)}, {self.sampler.filter}"
 
 
-class Material(nn.Module):
+class Material(Holder):
     """What a face is made of: a colour, and optionally a one-channel opacity.
 
     Colour is not premultiplied here. A material that is not `double_sided` is seen only from the
@@ -79,15 +79,17 @@ class Material(nn.Module):
 
     def __init__(
         self,
-        texture: Texture,
+        texture: Texture | Tensor,
         *,
-        opacity: Texture | None = None,
+        opacity: Texture | Tensor | None = None,
         double_sided: bool = True,
         specular: Tensor | float = 0.0,
         shininess: Tensor | float = 32.0,
         name: str = "",
     ) -> None:
         super().__init__()
+        texture = Texture(texture) if isinstance(texture, Tensor) else texture
+        opacity = Texture(opacity) if isinstance(opacity, Tensor) else opacity
         if opacity is not None and opacity.channels != 1:
             raise ValueError(f"Material: opacity must have 1 channel, got {opacity.channels}")
         self.texture, self.opacity = texture, opacity

@@ -9,29 +9,24 @@ from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.triangles.fragments import just_behind
 from rastergrad.ops.triangles.visibility import Cull
 from rastergrad.render.camera import Camera
+from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.lights import Shader
 from rastergrad.render.merged_mesh import MergedMesh
 from rastergrad.render.mesh import Mesh
-from rastergrad.render.rendering import Rendering, downsampled, stacked
+from rastergrad.render.rendering import Layer, Rendering, finished, stacked
 from rastergrad.render.shading import SurfaceImages
 
 # Draws whatever else lies from one clip z/w [B, H, W] to another; None is the camera's own plane.
-DrawBetween = Callable[[Tensor | None, Tensor | None], Rendering]
-
-
-class DrawOptions(NamedTuple):
-    shader: Shader | None = None
-    layers: int | None = None
-    normals: bool = False
-    object_ids: bool = False
+DrawBetween = Callable[[Tensor | None, Tensor | None], Layer]
 
 
 class TextureRenderer(nn.Module):
     """Draws a mesh with mipmapped, anisotropically filtered textures; unlit without a `shader`.
 
-    Where geometry or camera requires grad, colour, alpha and normals have silhouette gradients.
+    Where geometry or camera requires grad, the images have the gradients of moving outlines.
     Materials with an opacity are peeled until nothing shows through, which waits for the device at
     each layer; a number of `layers` does not wait, and leaves out those behind.
     """
@@ -43,59 +38,71 @@ class TextureRenderer(nn.Module):
         self.shader, self.supersample, self.layers = shader, supersample, layers
 
     def forward(self, mesh: Mesh, cameras: Camera, *, normals: bool = False) -> Rendering:
-        cameras = cameras.to(mesh.faces.device).supersampled(self.supersample)
-        options = DrawOptions(self.shader, self.layers, normals)
-        image = draw_mesh(MergedMesh([mesh], [mesh.vertices]), cameras, options)
-        return downsampled(image, self.supersample)
+        merged = MergedMesh([mesh], [mesh.vertices])
+        options = DrawOptions(self.shader, self.layers, self.supersample, normals)
+        cameras = drawing_cameras(cameras, options, merged.faces.device, merged.batched)
+        return draw_mesh(merged, cameras, options)
 
 
-class _Layer(NamedTuple):
-    image: Rendering
+class _Peeled(NamedTuple):
+    layer: Layer
     face: Tensor
     depth: Tensor  # clip z/w
-    next_near: Tensor | None  # where the next layer starts; None if nothing shows through
+    shows_through: Tensor | None  # `depth`, but infinite where opaque; None if it is everywhere
 
 
 def draw_mesh(
     mesh: MergedMesh, cameras: Camera, options: DrawOptions, between: DrawBetween | None = None
 ) -> Rendering:
-    if options.layers is not None and options.layers < 1:
-        raise ValueError(f"render: layers must be at least 1, got {options.layers}")
+    """`cameras` come from `drawing_cameras`."""
     # Float64 positions far from the origin are needed only until they are projected.
     dtype = torch.promote_types(mesh.materials[0].texture.image.dtype, torch.float32)
     clip = cameras.project(mesh.vertices).to(dtype)
-    if between is None and _is_one_opaque_texture(mesh, options):
-        return _draw_fused(mesh.meshes[0], clip, cameras, _cull(mesh), options)
-    layers = list(_peel(mesh, clip, cameras, options))
-    nears = [None, *(layer.next_near for layer in layers)]
-    behind = between(nears[-1], None) if between and nears[-1] is not None else None
-    for layer, near in zip(layers[::-1], nears[-2::-1], strict=True):
-        image = layer.image if behind is None else stacked(layer.image, behind)
+    if not _is_one_opaque_texture(mesh, options):
+        peeled = list(_peel(mesh, clip, cameras, options))
+    else:
+        whole = between is None and options.supersample == 1
+        color, alpha, depth, face = _draw_fused(mesh, clip, cameras, whole)
+        object_id = face.clamp(max=0) if options.object_ids else None
+        if whole:
+            return Rendering(color, alpha, depth, None, object_id)
+        layer = Layer(color, alpha, cameras.view_depth(depth)[..., None], None, object_id)
+        peeled = [_Peeled(layer, face, depth, None)]
+
+    *in_fronts, last = None, *(each.shows_through for each in peeled)
+    behind = between(just_behind(last), None) if between and last is not None else None
+    for (layer, face, depth, _), in_front in zip(peeled[::-1], in_fronts[::-1], strict=True):
+        layer = layer if behind is None else stacked(layer, behind)
         if between:
-            image = stacked(between(near, layer.depth), image)
+            layer = stacked(
+                between(None if in_front is None else just_behind(in_front), depth), layer
+            )
         # All that changes when this layer's outline moves is now in the image.
-        color, alpha, *normals = ops.with_silhouette_gradients(
-            [tensor for tensor in (image.color, image.alpha, image.normals) if tensor is not None],
-            *(clip, mesh.faces, layer.face),
-            in_front=near,
+        images = [image for image in layer[:4] if image is not None]
+        color, alpha, depth, *normals = ops.with_silhouette_gradients(
+            images, clip, mesh.faces, face, in_front=in_front
         )
-        behind = image._replace(color=color, alpha=alpha, normals=normals[0] if normals else None)
+        behind = Layer(color, alpha, depth, normals[0] if normals else None, layer.object_id)
     assert behind is not None
-    return behind
+    return finished(behind, options.supersample)
 
 
 def _peel(
     mesh: MergedMesh, clip: Tensor, cameras: Camera, options: DrawOptions
-) -> Iterator[_Layer]:
+) -> Iterator[_Peeled]:
     near: float | Tensor
-    (near, far), cull = cameras.depth_bounds, _cull(mesh)
+    (near, far), near_face = cameras.depth_bounds, None
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
-            clip, mesh.faces, cameras.size, near=near, far=far, cull=cull, derivatives=has_uv
+            *(clip, mesh.faces, cameras.size),
+            near=near,
+            far=far,
+            cull=_cull(mesh),
+            near_face=near_face,
+            derivatives=has_uv,
         )
-        images = SurfaceImages(mesh, fragments, cameras)
-        next_near = None
+        images, shows_through = SurfaceImages(mesh, fragments, cameras), None
         if mesh.is_translucent:
             # Behind an opacity of 1 nothing shows, but that opacity's gradient depends on it.
             has_opacity = mesh.by_material([m.opacity is not None for m in mesh.materials])
@@ -103,11 +110,11 @@ def _peel(
             if not images.alpha.requires_grad:
                 goes_on &= images.alpha[..., 0] < 1
             if options.layers is not None or goes_on.any():
-                next_near = fragments.behind.where(goes_on, torch.inf)
-        yield _Layer(_shaded(images, options), fragments.face, fragments.depth, next_near)
-        if next_near is None:
+                shows_through = fragments.depth.detach().where(goes_on, torch.inf)
+        yield _Peeled(_shaded(images, options), fragments.face, fragments.depth, shows_through)
+        if shows_through is None:
             return
-        near = next_near
+        near, near_face = shows_through, fragments.face
 
 
 def _cull(mesh: MergedMesh) -> Cull | Tensor:
@@ -128,32 +135,31 @@ def _is_one_opaque_texture(mesh: MergedMesh, options: DrawOptions) -> bool:
     return mesh.meshes[0].colors is None and not mesh.materials[0].texture.is_constant
 
 
-def _draw_fused(
-    mesh: Mesh, clip: Tensor, cameras: Camera, cull: Cull | Tensor, options: DrawOptions
-) -> Rendering:
-    (near, far), texture, uv = cameras.depth_bounds, mesh.texture, mesh.uv
-    assert uv is not None
-    color, alpha, depth, face = ops.rasterize_textured(
-        *(clip, mesh.faces, cameras.size, texture.image, uv.to(clip.dtype), mesh.uv_faces),
+def _draw_fused(mesh: MergedMesh, clip: Tensor, cameras: Camera, whole: bool) -> ops.TexturedImage:
+    """If this is the `whole` picture, the op also gives it linear depth and moving outlines."""
+    (near, far), texture, (uv, uv_faces) = cameras.depth_bounds, mesh.materials[0].texture, mesh.uv
+    return ops.rasterize_textured(
+        *(clip, mesh.faces, cameras.size, texture.image, uv.to(clip.dtype), uv_faces),
         sampler=texture.sampler,
         bias=texture.bias,
         near=near,
         far=far,
-        cull=cull,
+        cull=_cull(mesh),
+        linear_depth=cameras.linear_depth if whole else None,
+        silhouettes=whole,
     )
-    object_id = face.clamp(max=0) if options.object_ids else None
-    return Rendering(color, alpha, cameras.view_depth(depth), None, object_id)
 
 
-def _shaded(images: SurfaceImages, options: DrawOptions) -> Rendering:
+def _shaded(images: SurfaceImages, options: DrawOptions) -> Layer:
     mesh, fragments = images.mesh, images.fragments
     color, normals = images.color, images.normal if options.normals else None
     if options.shader is not None:
         color = options.shader(images.surface())
         checks.floating("render", "the shader's result", color, (*fragments.face.shape, "C"))
         color = color.where(fragments.mask[..., None], 0.0)
+    depth = images.cameras.view_depth(fragments.depth)[..., None]
     if mesh.is_translucent:
-        color, normals = color * images.alpha, None if normals is None else normals * images.alpha
+        color, depth = color * images.alpha, depth * images.alpha
+        normals = None if normals is None else normals * images.alpha
     object_id = images.per_pixel(mesh.face_objects) if options.object_ids else None
-    depth = images.cameras.view_depth(fragments.depth)
-    return Rendering(color, images.alpha, depth, normals, object_id)
+    return Layer(color, images.alpha, depth, normals, object_id)

@@ -43,6 +43,8 @@ def smooth_steps(mesh: Mesh, strength: float = 20.0) -> nn.Parameter:
     """
     if not 0 < strength < math.inf:
         raise ValueError(f"smooth_steps: strength must be positive, got {strength}")
+    if parametrize.is_parametrized(mesh, "vertices"):
+        raise ValueError("smooth_steps: the mesh's vertices must be plain, got parametrized ones")
     # A parameter of its own, so that the tensor that the mesh was made from is left as it is.
     mesh.vertices = nn.Parameter(mesh.vertices.detach().clone())
     parametrize.register_parametrization(mesh, "vertices", _SmoothOffsets(mesh, strength))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.render.camera import Camera
+from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.environment import Environment
 from rastergrad.render.lights import Color, Shader, Surface
 from rastergrad.render.merged_cloud import MergedCloud
@@ -18,8 +19,8 @@ from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.render.parameters import as_floats, hold
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.pose import Pose, pose_matrices
-from rastergrad.render.rendering import Rendering, downsampled
-from rastergrad.render.texture_renderer import DrawOptions, draw_mesh
+from rastergrad.render.rendering import Rendering, finished
+from rastergrad.render.texture_renderer import draw_mesh
 
 
 class Scene(nn.Module):
@@ -31,7 +32,8 @@ class Scene(nn.Module):
     """
 
     poses: Any  # a `ModuleDict` of `Pose`s
-    background: Tensor | Environment | None
+    lights: Any  # a `ModuleList`; takes any sequence
+    background: Any  # a tensor, an `Environment` or None; takes a colour as numbers too
 
     def __init__(
         self,
@@ -41,14 +43,10 @@ class Scene(nn.Module):
         **objects: Mesh | PointCloud,
     ) -> None:
         super().__init__()
-        self.poses, self.lights = nn.ModuleDict(), nn.ModuleList(lights)
-        if isinstance(background, Environment):
-            self.background = background
-        else:
-            values = None if background is None else as_floats(background)
-            hold(self, "background", values, trainable=False)
+        self.poses = nn.ModuleDict()
         for name, thing in objects.items():
             self.add(name, thing)
+        self.lights, self.background = lights, background
 
     def add(self, name: str, thing: Mesh | PointCloud, pose: Pose | None = None) -> None:
         """Put an object in the scene. One object may stand in it under several names."""
@@ -57,6 +55,8 @@ class Scene(nn.Module):
             raise ValueError(f"Scene: {name} must be a Mesh or a PointCloud, got {kind}")
         if name not in self.poses and (hasattr(self, name) or hasattr(self.poses, name)):
             raise ValueError(f"Scene: an object's name must be a free attribute, got {name!r}")
+        if not self.poses:
+            self.to(_points_of(thing).device)
         self.add_module(name, thing)
         if pose is not None or name not in self.poses:
             self.poses[name] = (pose or Pose()).to(_points_of(thing).device)
@@ -64,6 +64,19 @@ class Scene(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Mesh | PointCloud):
             self.add(name, value)
+        elif name == "lights":
+            super().__setattr__(name, nn.ModuleList(value).to(self._device))
+        elif name == "background" and isinstance(value, Environment):
+            self._parameters.pop(name, None)
+            self._buffers.pop(name, None)
+            super().__setattr__(name, value.to(self._device))
+        elif name == "background":
+            hold(
+                self,
+                name,
+                None if value is None else as_floats(value).to(self._device),
+                trainable=False,
+            )
         else:
             super().__setattr__(name, value)
 
@@ -71,6 +84,11 @@ class Scene(nn.Module):
         super().__delattr__(name)
         if name in self.poses:
             del self.poses[name]
+
+    @property
+    def _device(self) -> torch.device | None:
+        """That of the objects, which lights and backgrounds follow when they are set."""
+        return next((_points_of(getattr(self, name)).device for name in self.poses), None)
 
     @property
     def names(self) -> list[str]:
@@ -115,37 +133,41 @@ class Scene(nn.Module):
         if not things:
             nothing = self._empty_mesh(cameras.focal.device)
             things, placed = [nothing], [nothing.vertices]
-        cameras = cameras.to(placed[0].device)
-        if shader is None and self.lights:
-            shader = self._lit
-        options, fine = (
-            DrawOptions(shader, layers, normals, object_ids),
-            cameras.supersampled(supersample),
-        )
         channels = {thing.channels for thing in things}
         if len(channels) > 1:
             raise ValueError(f"Scene: objects must have one channel count, got {sorted(channels)}")
+        if shader is None and self.lights:
+            shader = self._lit
+        options, device = (
+            DrawOptions(shader, layers, supersample, normals, object_ids),
+            placed[0].device,
+        )
         split = sum(isinstance(thing, Mesh) for thing in things)
+        mesh = MergedMesh(things[:split], placed[:split]) if split else None
+        batched = [points for points in placed[split:] if points.dim() == 3]
+        fine = drawing_cameras(cameras, options, device, batched + (mesh.batched if mesh else []))
         between = None
         if things[split:]:
             scales = [self.poses[name].scale for name in self.names[split:]]
             cloud = MergedCloud(things[split:], placed[split:], scales, first_id=split)
-            between = partial(cloud.draw, fine, supersample, options)
-        if split:
-            image = draw_mesh(MergedMesh(things[:split], placed[:split]), fine, options, between)
+            between = partial(cloud.draw, fine, options)
+        if mesh:
+            image = draw_mesh(mesh, fine, options, between)
         else:
-            image = cast(Any, between)(None, None)
-        image = downsampled(image, supersample)
+            assert between is not None
+            image = finished(between(None, None), supersample)
         if self.background is None:
             return image
-        return image._replace(color=image.over(self._background(cameras, image.color.shape[-1])))
+        return image._replace(color=image.over(self._background(cameras.to(device), image.color)))
 
     def _placed_points(self) -> list[Tensor]:
         """Each object's vertices or positions in world space, in the order of `names`."""
         names = self.names
         if not names:
             return []
-        matrices = pose_matrices([self.poses[name] for name in names])
+        matrices = pose_matrices(
+            [self.poses[name] for name in names], _points_of(getattr(self, names[0])).device
+        )
         return [
             ops.transform_points(matrix[None], _points_of(getattr(self, name)))[..., :3].squeeze(0)
             for name, matrix in zip(names, matrices, strict=True)
@@ -166,14 +188,14 @@ class Scene(nn.Module):
         first, *others = (light(surface) for light in self.lights)
         return cast(Tensor, sum(others, first))
 
-    def _background(self, cameras: Camera, channels: int) -> Tensor:
-        if isinstance(self.background, Environment):
-            dtype = torch.promote_types(self.background.faces.dtype, torch.float32)
-            return cast(Tensor, self.background(*(rays.to(dtype) for rays in cameras.rays())))
-        image, background = (*cameras.size, channels), cast(Tensor, self.background)
-        shapes = (), (channels,), image, (1, *image), (len(cameras), *image)
+    def _background(self, cameras: Camera, color: Tensor) -> Tensor:
+        background = self.background
+        if isinstance(background, Environment):
+            background = background(*(rays.to(color.dtype) for rays in cameras.rays()))
+        views, *image = color.shape
+        shapes = (), image[-1:], image, (1, *image), (views, *image)
         checks.floating("Scene", "background", background, *shapes)
-        return background
+        return cast(Tensor, background)
 
 
 def _points_of(thing: Mesh | PointCloud) -> Tensor:

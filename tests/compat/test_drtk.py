@@ -78,3 +78,18 @@ def test_the_hook_sees_each_pixels_gradient():
         v, vi, drtk.render(v, vi, index)[1], image, index, seen.append
     ).sum().backward()
     assert seen[0][0, 0, 4].tolist() == [0, 0, -1, 0, 0, 0, 1, 0, 0, 0]
+
+
+def test_interpolate_weighs_all_three_corners_as_given():
+    (v, vi), values = square(), torch.rand(1, 4, 2)
+    index = drtk.rasterize(v, vi, 10, 10)
+
+    def ours(values, bary):
+        return drtk.interpolate(values, vi, index, bary).view(2, -1) * (index >= 0).view(-1)
+
+    def plain(values, bary):
+        image = torch.einsum("hwkc,khw->chw", values[0, vi[index[0]]], bary[0])
+        return (image * (index >= 0)).reshape(2, -1)
+
+    inputs = values, torch.rand(1, 3, 10, 10)
+    torch.testing.assert_close(*(outputs_and_gradients(f, inputs) for f in (ours, plain)))

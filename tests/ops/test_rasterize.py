@@ -92,13 +92,13 @@ def test_centres_on_edges_go_to_the_right_and_below(device):
     assert covered.sum() == 9
 
 
-def test_slivers_have_valid_barycentrics(device):
+def test_slivers_have_valid_barycentrics(device, request):
     start, end = 2 * torch.rand(2, 500, 2) - 1
     xy = torch.stack([start, end, end + torch.rand(500, 2) * 0.07 / 32], 1).view(-1, 2)
     w = 0.5 + torch.rand(1500, 1)
     clip = torch.cat([xy * w, 0 * w, w], 1)[None].to(device)
     # The interpreter would take a minute over them all.
-    count = 40 if device == "cpu" and ops.core.op._schedule == "kernels" else 500
+    count = 40 if device == "cpu" and "kernels" in request.node.name else 500
     fragments = ops.rasterize(clip, torch.arange(3 * count, device=device).view(-1, 3), (64, 64))
     weights = fragments.weights[fragments.mask]
     assert len(weights) > count / 5

@@ -129,9 +129,9 @@ def test_peeling_finds_each_layer_once(device):
     depths = [0.3, -0.5, 0.3, 0.0]
     clip = torch.cat([quad(z)[0] for z in depths], 1).to(device)
     faces = torch.cat([quad()[1] + 4 * i for i in range(4)]).to(device)
-    near, walls = -1.0, []
-    for _ in range(4):
-        fragments = ops.rasterize(clip, faces, (4, 4), near=near)
-        near = fragments.behind
+    peeled, walls = {}, []
+    for _ in range(5):
+        fragments = ops.rasterize(clip, faces, (4, 4), **peeled)
+        peeled = {"near": fragments.depth, "near_face": fragments.face}
         walls += fragments.face.div(2, rounding_mode="floor").unique().tolist()
-    assert walls == [1, 3, 0, -1]
+    assert walls == [1, 3, 0, 2, -1]

@@ -243,3 +243,74 @@ def test_a_whole_step_reads_nothing_on_the_host(cuda):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert scene.poses.rock.translation.grad.abs().sum() > 0
+
+
+def card(half, z=0.0):
+    """One opaque texture, which alone takes the fused path."""
+    clip, faces, uv = quad(z, half)
+    return Mesh(clip[0, :, :3], faces, uv=uv, texture=torch.rand(2, 2, 1))
+
+
+@pytest.mark.parametrize("supersample", [1, 2])
+@pytest.mark.parametrize("thing", [card(0.5), wall(0, (1,), half=0.5), wall(0, (1,), 0.5, 0.5)])
+def test_depth_is_not_pulled_by_an_outline_against_nothing(device, thing, supersample):
+    scene = Scene(thing=copy.deepcopy(thing)).to(device)
+    scale = scene.poses.thing.scale.requires_grad_()
+    scene.render(FRONT, supersample=supersample).depth.sum().backward()
+    assert float(scale.grad) == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_depth_feels_one_surface_hide_another(device, fused):
+    front, back = card(0.5, z=1), card(3.0, z=-3)
+    size = torch.ones((), device=device, requires_grad=True)
+    mesh = Mesh(
+        torch.cat([front.vertices, back.vertices]).detach(),
+        torch.cat([front.faces, back.faces + 4]),
+        **({"uv": torch.rand(8, 2), "texture": torch.rand(2, 2, 1)} if fused else {}),
+    ).to(device)
+    grown = torch.zeros(8, 3, device=device)
+    grown[:4, :2] = mesh.vertices[:4, :2].detach()
+    mesh.vertices = mesh.vertices.detach() + (size - 1) * grown
+    cameras = Camera.look_at((0, 0, 5), size=(32, 32), fov=2 * math.degrees(math.atan(0.25)))
+    Scene(mesh=mesh).render(cameras).depth.sum().backward()
+    # 64 pixels of outline, 7.5 pixels from the middle, each trade a depth of 8 for one of 4.
+    assert float(size.grad) == pytest.approx(64 * 7.5 * -4, rel=1e-3)
+
+
+def test_a_wall_shows_through_a_decal_in_its_own_plane(device):
+    scene = Scene(decal=wall(0, (1.0,), opacity=0.25), wall=wall(0, (0.2,))).to(device)
+    assert middle(scene.render(FRONT).color) == pytest.approx([0.25 + 0.75 * 0.2])
+
+
+@pytest.mark.parametrize("thing", [card(0.5), wall(0, (1,), half=0.5), dot(0, [1.0])])
+def test_alpha_and_depth_do_not_hang_on_colours(device, thing):
+    image = Scene(thing=copy.deepcopy(thing)).to(device).render(FRONT)
+    assert [part.requires_grad for part in image[:3]] == [True, False, False]
+
+
+@pytest.mark.parametrize("thing", [card(0.5), wall(0, (0.5,), half=0.5)])
+def test_images_may_be_edited_in_place_and_gamma_encoded(device, thing):
+    scene = Scene(thing=copy.deepcopy(thing)).to(device)
+    scale = scene.poses.thing.scale.requires_grad_()
+    scene.render(FRONT).color.mul_(2).pow(1 / 2.2).sum().backward()
+    assert 0 < float(scale.grad) < 100
+
+
+def test_one_camera_serves_a_batch_of_anything():
+    mesh = card(1.0)
+    mesh.texture = torch.rand(2, 2, 2, 1)
+    cloud = PointCloud(torch.randn(2, 5, 3), torch.rand(5, 1), radii=0.5)
+    for scene in Scene(mesh=mesh), Scene(mesh=card(1.0), cloud=cloud):
+        first, second = scene.requires_grad_().render(FRONT).color
+        assert not torch.equal(first, second)
+
+
+def test_lights_and_background_can_be_assigned_and_follow_the_objects():
+    scene = Scene(wall=wall(0, (1, 1, 1), half=0.5))
+    scene.lights, scene.background = [rg.AmbientLight(0.5)], rg.Environment(torch.rand(6, 1, 1, 3))
+    scene.background = (0.25, 0, 0)
+    color = scene.render(FRONT).color
+    assert (middle(color), color[0, 0, 0].tolist()) == ([0.5] * 3, [0.25, 0, 0])
+    elsewhere = Scene(wall=scene.wall.to("meta"), lights=scene.lights, background=0.5)
+    assert {parameter.device.type for parameter in elsewhere.parameters()} == {"meta"}

@@ -23,7 +23,7 @@ def shape(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]) 
                     break
             else:
                 return
-    expectation = " or ".join(f"[{', '.join(map(str, pattern))}]" for pattern in allowed)
+    expectation = " or ".join({f"[{', '.join(map(str, pattern))}]": 0 for pattern in allowed})
     raise ValueError(f"{where}: {name} must be {expectation}, got {list(sizes)}")
 
 

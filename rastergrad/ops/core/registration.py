@@ -28,7 +28,7 @@ def register(op: "Op[Any]", options_type: type) -> Any:
         return _unflatten(options_type, iter(values))
 
     def forward(inputs: list[Tensor], *values: Any) -> list[Tensor]:
-        return _unshared(_fill(op.kernels.forward(options_from(values), *_thin(inputs))), inputs)
+        return _fill(op.kernels.forward(options_from(values), *_thin(inputs)))
 
     def backward(
         inputs: list[Tensor], kept: list[Tensor], grads: list[Tensor], needed: Any, *values: Any
@@ -85,13 +85,9 @@ def _fill(tensors: "Tensors") -> list[Tensor]:
 
 
 def _unshared(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
-    """An operator's results may not share memory with its arguments or with each other."""
+    """An operator may not pass an argument through, as a backward pass that adds nothing does."""
     shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-    unshared: list[Tensor] = []
-    for result in results:
-        aliased = any(shares(result, other) for other in (*arguments, *unshared))
-        unshared.append(result.clone() if aliased else result)
-    return unshared
+    return [r.clone() if any(shares(r, a) for a in arguments) else r for r in results]
 
 
 def _thin(tensors: Sequence[Tensor]) -> "Tensors":

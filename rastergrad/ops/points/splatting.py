@@ -61,7 +61,13 @@ def splat_points(
         features=features if features.dim() == 3 else None,
         opacities=each,
     )
-    return PointImage(*_splat_points(Options(options, opacity), *geometry, features, each)[:4])
+    color, alpha, depth, point, *_ = _splat_points(
+        Options(options, opacity), *geometry, features, each
+    )
+    # As results of one autograd node, all would otherwise seem to depend on the features.
+    if not any(t is not None and t.requires_grad for t in (clip, geometry.radii, each)):
+        alpha, depth = alpha.detach(), depth.detach()
+    return PointImage(color, alpha, depth, point)
 
 
 def portable(

@@ -29,11 +29,6 @@ class Fragments(NamedTuple):
         first, second = self.barycentrics.unbind(-1)
         return torch.stack([first, second, self.mask.to(first.dtype) - first - second], -1)
 
-    @property
-    def behind(self) -> Tensor:  # [B, H, W]
-        """The `near` bound that peels this layer off. Coincident faces show in one layer only."""
-        return just_behind(self.depth)
-
 
 class PackedFragments(NamedTuple):
     """Fragments in one float image, for code that passes them around so. See `rasterize_packed`."""
@@ -43,6 +38,7 @@ class PackedFragments(NamedTuple):
 
 
 def just_behind(depth: Tensor) -> Tensor:
+    """The least `near` bound that leaves out everything at `depth`."""
     return depth.detach().nextafter(depth.new_full((), math.inf))
 
 
@@ -61,7 +57,9 @@ def checked_faces(where: str, fragments: Fragments | PackedFragments, face_count
     if isinstance(fragments, PackedFragments):
         image = checks.geometry(where, "packed fragments", fragments.image, ("B", "H", "W", 4))
         if image.is_cpu:
-            checks.index_range_on_cpu(where, "face + 1", image[..., 3].detach(), face_count + 1)
+            checks.index_range_on_cpu(
+                where, "face + 1", image[..., 3].detach().relu(), face_count + 1
+            )
         return image
     checks.integer(where, "fragments.face", fragments.face, ("B", "H", "W"))
     checks.index_range_on_cpu(where, "fragments.face", fragments.face, face_count, lowest=-1)

@@ -30,6 +30,7 @@ def rasterize(
     far: float | Tensor = 1.0,  # or [B, H, W]
     cull: Cull | Tensor = "none",  # or [F] bool
     tie: Tie = "first",
+    near_face: Tensor | None = None,  # like `near`
     derivatives: bool = False,
 ) -> Fragments:
     """Find the nearest triangle at each pixel's centre. Rows grow with clip y.
@@ -39,11 +40,14 @@ def rasterize(
     tensor for `cull` marks the faces whose backs are not drawn. `tie` says which face wins at equal
     depth. Faces with a corner that is not finite are not drawn.
 
+    To peel a layer off, pass its depth as `near` and its faces as `near_face`: at exactly that
+    depth, only faces that lose the tie to it are drawn.
+
     Barycentrics, their derivatives and depth are differentiable in `clip`. Coverage is not:
     silhouettes get no gradient here.
     """
     options, geometry = visibility.checked_arguments(
-        "rasterize", clip, faces, size, near, far, cull, tie
+        "rasterize", clip, faces, size, near, far, cull, tie, near_face
     )
     return Fragments(*_rasterize(Options(options, derivatives), *geometry, None))
 

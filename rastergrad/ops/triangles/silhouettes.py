@@ -33,7 +33,8 @@ def with_silhouette_gradients(
 
     It needs no topology, so split vertices and triangle soups do no harm, and it handles surfaces
     that cut each other. Call it last: the images must be shaded and premultiplied, with each
-    pixel's value depending on that pixel's face.
+    pixel's value depending on that pixel's face. Values and upstream gradients that are not finite,
+    as the logarithm of an empty background gives, add nothing here.
     """
     where = "with_silhouette_gradients"
     return checked_call(where, Options(), images, clip, faces, face, in_front, None)
@@ -108,9 +109,11 @@ def portable(
     for image in images:
         rows = image.reshape(face.numel(), math.prod(image.shape[3:]))
         jump = (take(rows, pairs.own) - take(rows, pairs.other)).detach().nan_to_num(0, 0, 0)
-        change = (0.5 * shift[:, None] * jump).to(image.dtype)
+        change = (0.5 * shift[:, None] * jump).to(image.dtype).repeat(2, 1)
+        if change.requires_grad:
+            change.register_hook(lambda grad: grad if grad is None else grad.nan_to_num(0, 0, 0))
         results.append(
-            rows.index_add(0, pairs.own, change).index_add(0, pairs.other, change).view_as(image)
+            rows.index_add(0, torch.cat([pairs.own, pairs.other]), change).view_as(image)
         )
     return results
 

@@ -41,7 +41,7 @@ FIRST_IMAGE = 5  # among the inputs
 
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
-    return tuple(image.detach() for image in inputs[FIRST_IMAGE:])
+    return tuple(image.clone() for image in inputs[FIRST_IMAGE:])
 
 
 def backward(
@@ -87,6 +87,11 @@ def add_boundary_gradients(
         CHANNELS=channels,
         **tile,
     )
+
+
+@triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    return tl.where(values * 0 == 0, values, 0.0)
 
 
 @triton.jit
@@ -152,9 +157,9 @@ def _boundary_gradients(
             if any_lane(paired):
                 jump = load_rows(image, tile.index, paired, CHANNELS)
                 jump -= load_rows(image, other.index, paired, CHANNELS)
-                grad = load_rows(grad_image, tile.index, paired, CHANNELS)
-                grad += load_rows(grad_image, other.index, paired, CHANNELS)
-                pull = 0.5 * tl.sum(tl.where(jump * 0 == 0, jump, 0.0) * grad, 1)
+                grad = _finite(load_rows(grad_image, tile.index, paired, CHANNELS))
+                grad += _finite(load_rows(grad_image, other.index, paired, CHANNELS))
+                pull = 0.5 * tl.sum(_finite(jump) * grad, 1)
                 grad_x += tl.where(paired, pull * by_x, 0.0)
                 grad_y += tl.where(paired, pull * by_y, 0.0)
                 grad_z += tl.where(paired, pull * by_z, 0.0)

@@ -1,12 +1,13 @@
 """The fused path: from triangles to a filtered texture in one op."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
+from rastergrad.ops.core import linear_depth as formulas
+from rastergrad.ops.core.linear_depth import LinearDepth
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.sampling import lookup, pyramid
 from rastergrad.ops.sampling.pyramid import Pyramid
@@ -19,7 +20,7 @@ from rastergrad.ops.triangles.visibility import Cull, Tie, Visibility
 class TexturedImage(NamedTuple):
     color: Tensor  # [B, H, W, C]; 0 where empty
     alpha: Tensor  # [B, H, W, 1]; 1 where covered
-    depth: Tensor  # [B, H, W] clip z/w; infinity where empty
+    depth: Tensor  # [B, H, W] clip z/w, infinity where empty; or as `linear_depth` says
     face: Tensor  # [B, H, W] int32; -1 where empty
 
 
@@ -28,6 +29,7 @@ class Options(NamedTuple):
     lookup: lookup.Options
     # The op builds its own pyramid, since each further autograd node slows a small step.
     pyramid: pyramid.Options
+    linear_depth: LinearDepth  # none if its scale is 0
     silhouettes: bool
     moves: bool  # `clip` or `uv` needs a gradient, which takes the pyramid to find
 
@@ -46,12 +48,14 @@ def rasterize_textured(
     far: float | Tensor = 1.0,
     cull: Cull | Tensor = "none",
     tie: Tie = "first",
+    linear_depth: LinearDepth | None = None,
     silhouettes: bool = True,
 ) -> TexturedImage:
     """`rasterize`, `interpolate_with_derivatives` and `sample_texture`, whose arguments it takes.
 
     On CUDA it stores no barycentrics, UVs or derivatives. Differentiable in the texture, `uv` and
-    `clip`. With `silhouettes`, colour and alpha are as from `with_silhouette_gradients`.
+    `clip`. With `silhouettes`, colour and alpha are as from `with_silhouette_gradients`, and so is
+    depth where one face hides another.
     """
     where = "rasterize_textured"
     seen, geometry = visibility.checked_arguments(where, clip, faces, size, near, far, cull, tie)
@@ -65,8 +69,14 @@ def rasterize_textured(
     filtering, most_levels = lookup.checked_options(where, sampler, bias, channels)
     levels = pyramid.Options(pyramid.level_count(texture, most_levels) if table is None else 0)
     moves = clip.requires_grad or uv.requires_grad
-    options = Options(seen, filtering, levels, silhouettes and clip.requires_grad, moves)
-    return TexturedImage(*_rasterize_textured(options, texture, table, uv, uv_faces, *geometry)[:4])
+    unit = linear_depth or LinearDepth(0.0, False)
+    options = Options(seen, filtering, levels, unit, silhouettes and clip.requires_grad, moves)
+    color, alpha, depth, face, *_ = _rasterize_textured(
+        options, texture, table, uv, uv_faces, *geometry
+    )
+    # As results of one autograd node, all would otherwise seem to depend on the texture.
+    alpha = alpha if options.silhouettes else alpha.detach()
+    return TexturedImage(color, alpha, depth if clip.requires_grad else depth.detach(), face)
 
 
 def portable(
@@ -90,13 +100,16 @@ def portable(
     (color,) = lookup.portable(
         options.lookup, texels, table, image_uv, uv_derivatives, None, covered
     )
-    images: Sequence[Tensor] = color, covered[..., None].to(color.dtype)
+    alpha = covered[..., None].to(color.dtype)
+    if options.linear_depth.scale:
+        depth = formulas.linear_depth(depth, *options.linear_depth)
     if options.silhouettes and torch.is_grad_enabled():
-        clip, faces = geometry[:2]
-        images = visibility_gradients.portable(
+        (clip, faces), images = geometry[:2], (color, alpha, depth.where(covered, torch.inf))
+        color, alpha, hidden = visibility_gradients.portable(
             visibility_gradients.Options(), clip, None, faces, face, None, *images
         )
-    return *images, depth, face
+        depth = hidden.where(covered, depth)
+    return color, alpha, depth, face
 
 
 _rasterize_textured = Op(

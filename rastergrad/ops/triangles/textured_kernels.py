@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.core import linear_depth as depth_formulas
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, kernel
+from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
@@ -55,7 +56,7 @@ from rastergrad.ops.triangles.textured import Options
 from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 
-barycentric = for_triton(barycentric_formulas)
+barycentric, depths = for_triton(barycentric_formulas), for_triton(depth_formulas)
 
 
 def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Tensor) -> Tensors:
@@ -67,14 +68,20 @@ def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Te
     shape = seen.batch, seen.height, seen.width
     color, alpha = clip.new_empty(*shape, options.lookup.channels), clip.new_empty(*shape, 1)
     outputs = color, alpha, clip.new_empty(shape), clip.new_empty(shape, dtype=torch.int32)
+    # Backward gets copies of its own, so that the caller may edit the images in place.
+    color_copy = empty_if(options.silhouettes, color)
+    depth_copy = empty_if(options.moves, outputs[2])
     programs, arguments, constants = _layout(options, texels, table, *inputs[:4])
-    _shade(programs, *outputs, keys, *arguments, TIE=seen.tie, **constants)
-    return (
-        *outputs,
-        table if is_built else None,
-        texels if is_built and options.moves else None,
-        *((color.detach(), alpha.detach()) if options.silhouettes else (None, None)),
+    scale, reciprocal = options.linear_depth
+    _shade(
+        programs,
+        *(*outputs, color_copy, depth_copy, keys, *arguments, scale),
+        DEPTH="clip" if scale == 0 else "reciprocal" if reciprocal else "scaled",
+        TIE=seen.tie,
+        **constants,
     )
+    kept_texels = texels if is_built and options.moves else None
+    return *outputs, table if is_built else None, kept_texels, color_copy, depth_copy
 
 
 def backward(
@@ -84,23 +91,29 @@ def backward(
     kept: Sequence[Tensor],
     grads: Tensors,
 ) -> Tensors:
-    (texture, given_table, uv, uv_faces, clip, faces), (face, table, texels, *images) = (
-        inputs[:6],
-        kept,
-    )
+    texture, given_table, uv, uv_faces, clip, faces = inputs[:6]
+    (face, table, texels, color, depth), (grad_color, grad_alpha, grad_depth) = kept, grads[:3]
     if given_table is not None:
         texels, table = texture, given_table
     elif texels is None:
         texels = pyramid_kernels.stand_in(options.pyramid, texture)
     programs, arguments, constants = _layout(options, texels, table, uv, uv_faces, clip, faces)
 
+    grad_z = grad_depth if options.moves else None
+    if grad_z is not None and options.linear_depth.scale:
+        grad_z = depth_formulas.linear_depth_vjp(depth, *options.linear_depth, grad_z)
+    images = [(color, grad_color)] if options.silhouettes else []
+    if options.silhouettes and grad_alpha is not None:
+        images.append(((face >= 0).float(), grad_alpha))
+    if options.silhouettes and grad_depth is not None:
+        images.append((depth.where(face >= 0, torch.inf), grad_depth))
+
     def launch(*targets: Tensor | None) -> None:
-        _shade_backward(programs, *targets, grads[0], grads[2], face, *arguments, **constants)
-        if options.silhouettes:
-            for image, grad in zip(images, grads, strict=False):
-                add_boundary_gradients(
-                    silhouettes.Options(), targets[2], None, grad, image, face, None, clip, faces
-                )
+        _shade_backward(programs, *targets, grad_color, grad_z, face, *arguments, **constants)
+        for image, grad in images:
+            add_boundary_gradients(
+                silhouettes.Options(), targets[2], None, grad, image, face, None, clip, faces
+            )
 
     grad_texture, grad_uv, grad_clip = scatter_sums(
         launch,
@@ -135,6 +148,8 @@ def _shade(
     out_alpha: Pointer,
     out_depth: Pointer,
     out_face: Pointer,
+    color_copy: Pointer,
+    depth_copy: Pointer,
     keys: Pointer,
     texels: Pointer,
     table: Pointer,
@@ -154,6 +169,8 @@ def _shade(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    depth_scale: tl.float32,
+    DEPTH: tl.constexpr,
     TIE: tl.constexpr,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -164,7 +181,11 @@ def _shade(
     face, depth = read_visible(keys, tile, TIE)
     covered = face >= 0
     tl.store(out_face + tile.index, face, tile.inside)
+    if DEPTH != "clip":
+        depth = depths.linear_depth(depth, depth_scale, DEPTH == "reciprocal")
     tl.store(out_depth + tile.index, depth, tile.inside)
+    if depth_copy is not None:
+        tl.store(depth_copy + tile.index, depth, tile.inside)
     tl.store(out_alpha + tile.index, covered.to(tl.float32), tile.inside)
     color = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
     if any_lane(covered):
@@ -180,6 +201,8 @@ def _shade(
         query = make_query(mipmaps, u, v, bias, tl.where(covered, 0, -1), SAMPLER)
         color = gather(texels, mipmaps, query, SAMPLER, PADDED)
     store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
+    if color_copy is not None:
+        store_rows(color_copy, tile.index, color, tile.inside, CHANNELS)
 
 
 @kernel

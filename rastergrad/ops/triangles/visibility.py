@@ -35,6 +35,7 @@ class Geometry(NamedTuple):
     near: Tensor | None  # [1 or B, H, W]
     far: Tensor | None  # [1 or B, H, W]
     one_sided: Tensor | None  # [F] bool: the faces that `cull` applies to, if not all
+    near_face: Tensor | None  # like `near`: at exactly that depth, only later faces are drawn
 
 
 def checked_triangles(where: str, clip: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,11 +55,16 @@ def checked_arguments(
     far: float | Tensor,
     cull: Cull | Tensor,
     tie: Tie,
+    near_face: Tensor | None = None,
 ) -> tuple[Visibility, Geometry]:
     height, width = checks.image_size(where, "size", size)
     clip, faces = checked_triangles(where, clip, faces)
     near, near_map = checks.depth_bound(where, "near", near, (height, width), -1.0)
     far, far_map = checks.depth_bound(where, "far", far, (height, width), 1.0)
+    if near_face is not None:
+        if near_map is None:
+            raise ValueError(f"{where}: near_face needs a tensor for near, got {near}")
+        checks.integer(where, "near_face", near_face, near_map.shape)
     one_sided = None
     if isinstance(cull, Tensor):
         checks.shape(where, "cull", cull, (faces.shape[1],))
@@ -72,7 +78,7 @@ def checked_arguments(
             f"got {batch} × {faces.shape[1]}"
         )
     options = Visibility(batch, height, width, near, far, cull, tie)
-    return options, Geometry(clip, faces, near_map, far_map, one_sided)
+    return options, Geometry(clip, faces, near_map, far_map, one_sided, near_face)
 
 
 def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Tensor:
@@ -127,7 +133,12 @@ def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor
             owner_face = take(face, owner)
             drawn = (depth >= options.near) & (depth <= options.far)
             if geometry.near is not None:
-                drawn &= depth >= geometry.near.take(pixel % geometry.near.numel())
+                at = pixel % geometry.near.numel()
+                drawn &= depth >= geometry.near.take(at)
+                if geometry.near_face is not None:
+                    peeled = geometry.near_face.take(at)
+                    later = owner_face > peeled if options.tie == "first" else owner_face < peeled
+                    drawn &= later | (depth > geometry.near.take(at))
             if geometry.far is not None:
                 drawn &= depth <= geometry.far.take(pixel % geometry.far.numel())
             if options.cull != "none":

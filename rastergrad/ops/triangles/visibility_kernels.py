@@ -49,7 +49,7 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
 
     The keys are typed as float32 [B, H, W, 2], so that barycentrics can take their place.
     """
-    clip, faces, near, far, one_sided = geometry
+    clip, faces, near, far, one_sided, near_face = geometry
     batch, face_count = options.batch, faces.shape[1]
     pixels = options.height * options.width
     # The queue's two counters stand after the keys, so that one launch resets all.
@@ -58,7 +58,7 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
         return keys
     queue = clip.new_empty(batch * face_count, dtype=torch.int32)
     arguments: tuple[Any, ...] = (
-        *(keys, queue, clip, faces, near, far, one_sided),
+        *(keys, queue, clip, faces, near, far, one_sided, near_face),
         *(batch, *indexed_sizes(clip, faces)),
         *(options.height, options.width, options.near, options.far),
         *(batch_stride(near), batch_stride(far)),
@@ -110,6 +110,7 @@ class Canvas(NamedTuple):
     near_stride: tl.tensor  # rows from one view to the next
     far_stride: tl.tensor
     one_sided: Pointer
+    near_face: Pointer
 
 
 class Face(NamedTuple):
@@ -187,8 +188,13 @@ def _draw(
             depth = coverage.depth_at(plane, row, column)
             drawn = (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
             if canvas.near_map is not None:
-                bounds = canvas.near_map + face.view * canvas.near_stride * canvas.width
-                drawn &= depth >= tl.load(bounds + pixel, drawn, other=0.0)
+                at = face.view * canvas.near_stride * canvas.width + pixel
+                bound = tl.load(canvas.near_map + at, drawn, other=0.0)
+                drawn &= depth >= bound
+                if canvas.near_face is not None:
+                    peeled = tl.load(canvas.near_face + at, drawn, other=0)
+                    later = face.index > peeled if TIE == "first" else face.index < peeled
+                    drawn &= later | (depth > bound)
             if canvas.far_map is not None:
                 bounds = canvas.far_map + face.view * canvas.far_stride * canvas.width
                 drawn &= depth <= tl.load(bounds + pixel, drawn, other=0.0)
@@ -220,6 +226,7 @@ def _draw_small(
     near_map: Pointer,
     far_map: Pointer,
     one_sided: Pointer,
+    near_face: Pointer,
     batch: tl.int32,
     face_count: tl.int32,
     face_stride: tl.int32,
@@ -236,7 +243,8 @@ def _draw_small(
     TIE: tl.constexpr,
 ) -> None:
     canvas = Canvas(
-        keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
+        *(keys, height, width, near, far, near_map, far_map, near_stride, far_stride),
+        *(one_sided, near_face),
     )
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     counters = _counters(canvas, batch)
@@ -275,6 +283,7 @@ def _draw_queued(
     near_map: Pointer,
     far_map: Pointer,
     one_sided: Pointer,
+    near_face: Pointer,
     batch: tl.int32,
     face_count: tl.int32,
     face_stride: tl.int32,
@@ -290,7 +299,8 @@ def _draw_queued(
     TIE: tl.constexpr,
 ) -> None:
     canvas = Canvas(
-        keys, height, width, near, far, near_map, far_map, near_stride, far_stride, one_sided
+        *(keys, height, width, near, far, near_map, far_map, near_stride, far_stride),
+        *(one_sided, near_face),
     )
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     counters = _counters(canvas, batch)
