@@ -16,7 +16,9 @@ COMMANDS = [demo, fit_texture, render]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="rastergrad", description="Differentiable rendering tools.")
+    parser = argparse.ArgumentParser(
+        prog="rastergrad", description="Differentiable rendering tools."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.add_to(commands)

@@ -12,8 +12,12 @@ from rastergrad.scenes.demo import run_demo
 def add_to(commands: Any) -> None:
     summary = "Photograph a procedural model, and recover its texture from the photos."
     parser = commands.add_parser("demo", help=summary, description=summary)
-    parser.add_argument("-o", "--output", type=Path, default="demo", metavar="DIR", help="default: demo")
-    parser.add_argument("--size", type=int, default=512, metavar="N", help="photo side (default: 512)")
+    parser.add_argument(
+        "-o", "--output", type=Path, default="demo", metavar="DIR", help="default: demo"
+    )
+    parser.add_argument(
+        "--size", type=int, default=512, metavar="N", help="photo side (default: 512)"
+    )
     parser.set_defaults(run=run)
 
 

@@ -25,7 +25,9 @@ def progress_bars() -> Iterator[Progress]:
         if step not in bars:
             close()
             pace = {} if on_terminal else {"delay": 5, "mininterval": 5}
-            bars[step] = tqdm(desc=step, total=total, bar_format=_FORMAT, leave=not on_terminal, **pace)
+            bars[step] = tqdm(
+                desc=step, total=total, bar_format=_FORMAT, leave=not on_terminal, **pace
+            )
         bars[step].update(done - bars[step].n)
 
     try:

@@ -74,7 +74,6 @@ class Correction:
         x, y = torch.meshgrid(x, y, indexing="xy")
         basis = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y, nearness]).flatten(1)
         slopes = torch.cat(planes.slopes((photo + render).mean(0, keepdim=True) / 4))
-        weight = weight * (planes.distance_inside(weight > 0, 2) == 2)  # slopes need neighbours
         terms = torch.cat([slopes, residual.mean(0, keepdim=True)])
         moments = planes.shrink(((slopes * weight)[:, None] * terms).flatten(0, 1), cells).view(
             2, 3, -1

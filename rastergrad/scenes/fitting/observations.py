@@ -91,7 +91,7 @@ def _shows_background(photo: Tensor, covered: Tensor) -> Tensor:  # [H, W] bool
         for part in (~covered, inner)
     )
     has_inside = planes.local_mean(torch.ones_like(photo[:1]), inner.float(), cells)[0] > 0.99
-    suspect = ~inner & has_inside & (to_inside > 4 * to_outside + _CLEAR_DIFFERENCE**2)
+    suspect = covered & ~inner & has_inside & (to_inside > 4 * to_outside + _CLEAR_DIFFERENCE**2)
     return planes.blur(planes.blur(suspect[None].float()))[0] > 0  # and the mixed pixels beside
 
 

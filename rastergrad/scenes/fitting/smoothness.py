@@ -21,8 +21,12 @@ def smoothed(texels: Texels, values: Tensor, confidence: Tensor) -> Tensor:
     side = max(side, float(points.max()) / 2 ** (_BITS - 1), planes.TINY)
     weighted = torch.cat([values * confidence, confidence], 1)
     membrane = _solve((points / side).long(), weighted / _VOXEL_TEXELS**2)
-    rounded = planes.blur(texels.image(membrane).permute(2, 0, 1)).permute(1, 2, 0)
-    return texels.values(rounded).lerp(values, confidence)
+    return blurred(texels, membrane).lerp(values, confidence)
+
+
+def blurred(texels: Texels, values: Tensor) -> Tensor:
+    """`values` [N, C] averaged with their neighbours in the chart."""
+    return texels.values(planes.blur(texels.image(values).permute(2, 0, 1)).permute(1, 2, 0))
 
 
 def _solve(cells: Tensor, weighted: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from rastergrad.scenes.fitting.atlas import Atlas
 from rastergrad.scenes.fitting.corrections import Correction
 from rastergrad.scenes.fitting.observations import Observation, Observations
 from rastergrad.scenes.fitting.sight import Shape
-from rastergrad.scenes.fitting.smoothness import smoothed
+from rastergrad.scenes.fitting.smoothness import blurred, smoothed
 from rastergrad.scenes.fitting.streaming import Progress, Ranks
 from rastergrad.scenes.fitting.texels import Texels
 
@@ -43,6 +43,7 @@ _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
 _LARGE_TEXTURE = 4096
 # A texel with this much weight is decided half by the photos and half by its surroundings.
 _HALF_SEEN = 2e-3
+_DAMPING = 0.5
 _LEAST_NOISE = 0.01
 
 
@@ -116,6 +117,9 @@ class Solver:
                 self.seen_share = float(
                     (texels.areas * (weight[:, 0] > 0)).sum() / texels.areas.sum()
                 )
+            if passes_left:
+                # Detail that no render shows would otherwise grow with every pass.
+                colors = colors.lerp(blurred(texels, colors), _DAMPING)
             self.texture = texels.image(torch.cat([colors, weight], 1))
             self._passes += 1
 
@@ -127,17 +131,19 @@ class Solver:
         render, photo = rendered[:3], correction.exposed(warped)
         trusted, error = corrections.inliers(photo - render, weight, self._noise)
         weight = weight * trusted
+        # Corrections keep off the outermost pixels, whose renders reach texels that are not fitted.
+        inner = weight * (planes.distance_inside(weight > 0, 3) == 3)
         if self._passes:
             foreign = (1 - weight / (rendered[3] + planes.TINY)).clamp(min=0)
             shade = self._passes >= _PASSES_BEFORE_SHADING
-            correction.update_gain(photo, render, weight, foreign, shade=shade)
+            correction.update_gain(photo, render, inner, foreign, shade=shade)
             photo = correction.exposed(warped)
         residual = photo - render
         cells = corrections.cell_grid(observation.size, _LOW_BAND_CELLS)
         low = planes.local_mean(residual, weight, cells)
         high = residual - low
         if self._passes:
-            correction.update_warp(photo, render, high, weight, observation.nearness)
+            correction.update_warp(photo, render, high, inner, observation.nearness)
         detail = weight * observation.density**stage.preference
         return torch.cat([low * weight, weight[None], high * detail, detail[None]]), error
 
