@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from rastergrad.scenes.files.images import split_alpha
 from rastergrad.scenes.files.references import References
 
 # Instances multiply a small file into a large mesh.
-MAX_ELEMENTS = 2**26
+MAX_INSTANCES, MAX_ELEMENTS = 2**17, 2**26
 REPEAT, NEAREST = 10497, 9728
 WRAPS: dict[int, Wrap] = {REPEAT: "repeat", 33071: "border", 33648: "reflection"}
 _TRIANGLES, _STRIP, _FAN = 4, 5, 6
@@ -44,7 +45,9 @@ def read(path: Path, references: References) -> Mesh:
     for extension in document.root.get("extensionsRequired", []):
         if not extension.startswith(_UNDERSTOOD):
             raise ValueError(f"needs the extension {extension}; export it without")
-    instances = list(_instances(document))
+    instances = list(islice(_instances(document), MAX_INSTANCES + 1))
+    if len(instances) > MAX_INSTANCES:
+        raise ValueError(f"its scene is past the limit of {MAX_INSTANCES} primitives")
     total = sum(
         document.item("accessors", index)["count"]
         for primitive, _ in instances

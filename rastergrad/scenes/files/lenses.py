@@ -84,7 +84,7 @@ MODELS = {
 def parameter_names(model: str) -> list[str]:
     if model not in MODELS:
         raise ValueError(
-            f"the camera model {model} is not supported; cut panoramas into pinhole views"
+            f"the camera model {model!r} is not supported; use a pinhole or fisheye one"
         )
     return MODELS[model].split()
 

@@ -92,8 +92,8 @@ def _read_view(settings: dict[str, Any], photo: Path, name: str, folder: Path) -
     fy = focal("y", height) or fx
     center = settings.get("cx", width / 2), settings.get("cy", height / 2)
 
-    model = settings.get(
-        "camera_model", "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
+    model = settings.get("camera_model") or (
+        "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
     )
     parameter_names(model)
     terms = {key: settings[key] for key in _LENS_TERMS if key in settings}

@@ -14,7 +14,7 @@ _CELLS, _OUTLIER_CELLS = 48, 192
 _SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
 # All photos move at once, so full steps would swing past each other.
 _GAIN_STEP = 0.7
-_DARK = 0.2  # below this a colour says less and less about exposure
+_DARK = 0.3  # below this a colour says less and less about exposure
 # What is left of shading and warps after each pass. They must not carry the texture away.
 _SHADING_KEPT, _WARP_KEPT = 0.9, 0.8
 _WARP_DAMPING = 0.05
@@ -47,19 +47,21 @@ class Correction:
         rest follows the nearest overlap.
         """
         cells = self.shading.shape[1], self.shading.shape[2]
-        ratio = ((photo + OFFSET).clamp(min=OFFSET) / (render + OFFSET)).log()
-        ratio = ratio * (render / _DARK).clamp(max=1)
-        sums = planes.shrink(torch.cat([ratio, foreign[None]]) * weight, cells)
-        sums = sums / (weight.mean() + planes.TINY)
-        overall = sums.mean((1, 2), keepdim=True)
-        step = overall = overall[:3] / overall[3:].clamp(min=0.1)
-        self.log_gain = self.log_gain + _GAIN_STEP * overall.flatten()
+        # A ratio of sums. A sum of ratios would be biased wherever the render is the softer.
+        level = (render + OFFSET).clamp(min=_DARK)
+        sums = planes.shrink(torch.cat([photo - render, level * foreign, level]) * weight, cells)
+        excess, leverage, whole = sums.mean((1, 2), keepdim=True).split(3)
+        step = overall = excess / (torch.maximum(leverage, 0.1 * whole) + planes.TINY)
+        self.log_gain = self.log_gain + (_GAIN_STEP * overall.flatten()).clamp(-0.5, 1).log1p()
         if shade:
+            prior = _SHADING_PRIOR * whole + planes.TINY
             for count in _SHADING_CELLS:
-                local = planes.blur(planes.shrink(sums, planes.size_within(cells, count)))
-                local = planes.stretch(local, cells)
-                step = (local[:3] + _SHADING_PRIOR * step) / (local[3:] + _SHADING_PRIOR)
-            self.shading = _SHADING_KEPT * self.shading + _GAIN_STEP * (step - overall)
+                local = planes.blur(planes.shrink(sums[:6], planes.size_within(cells, count)))
+                excess, leverage = planes.stretch(local, cells).split(3)
+                step = (excess + prior * step) / (leverage + prior)
+            self.shading = _SHADING_KEPT * self.shading + _GAIN_STEP * (step - overall).clamp(
+                -0.5, 0.5
+            )
 
     def update_warp(
         self, photo: Tensor, render: Tensor, residual: Tensor, weight: Tensor, nearness: Tensor
