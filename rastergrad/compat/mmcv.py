@@ -76,7 +76,9 @@ def indice_conv(
     """
     where = "indice_conv"
     checks.floating(where, "features", features, ("M", "Ci"))
-    shapes = [(*["k"] * axes, features.shape[1], "Co") for axes in range(1, 5)]
+    shapes: list[Sequence[int | str]] = [
+        (*["k"] * axes, features.shape[1], "Co") for axes in range(1, 5)
+    ]
     checks.floating(where, "filters", filters, *shapes)
     offsets, inputs, outputs = math.prod(filters.shape[:-2]), len(features), int(num_activate_out)
     checks.integer(where, "indice_pairs", indice_pairs, (offsets, 2, "N"))

@@ -109,7 +109,8 @@ class SparseConvolution(SparseModule):
             return named
         key = input.sites, self.window
         if key not in input.known_maps:
-            input.known_maps[key] = map_for(where, *key)
+            with torch.inference_mode(False):  # the map may serve a training step later
+                input.known_maps[key] = map_for(where, *key)
         if self.indice_key is not None:
             input.indice_dict[self.indice_key] = input.known_maps[key]
         return input.known_maps[key]

@@ -108,3 +108,15 @@ def test_spconv_reshapes_a_pointwise_weight_unless_it_is_strided(stride):
     layer, weight = sparse.SparseConv2d(3, 4, 1, stride, bias=False), torch.randn(4, 1, 1, 3)
     layer.load_state_dict({"weight": weight})
     assert torch.equal(layer.weight[0, 0], weight.view(3, 4) if stride == 1 else weight[:, 0, 0].T)
+
+
+def test_a_map_built_for_inference_serves_training(device):
+    indices = random_sites((4, 4, 4)).to(device)
+    input = sparse.SparseConvTensor(
+        torch.ones(len(indices), 5, device=device), indices, (4, 4, 4), 2
+    )
+    layer = sparse.SubMConv3d(5, 7, 3).to(device)
+    with torch.inference_mode():
+        layer(input)
+    layer(input).features.sum().backward()
+    assert layer.bias.grad.tolist() == [len(indices)] * 7

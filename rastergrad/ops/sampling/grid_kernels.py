@@ -1,4 +1,4 @@
-"""Grid sampling on CUDA: a gather, its derivative by the grid, and its transpose."""
+"""Grid sampling on CUDA: a kernel each way, and the shapes of their work."""
 
 import math
 from collections.abc import Sequence
@@ -10,31 +10,36 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.launch import Pointer, blocks, kernel
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, scatter_add
-from rastergrad.ops.sampling.filter_kernels import support
+from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.sampling.grid import Options
-from rastergrad.ops.sampling.grid_tap_kernels import (
-    block_of_points,
-    locate_points,
-    slots,
-    taps,
-)
-from rastergrad.ops.sampling.layout_kernels import Layout, addresses, load_channels, rearranged
+from rastergrad.ops.sampling.grid_filter_kernels import gather, scatter
+from rastergrad.ops.sampling.grid_tap_kernels import patch_of
+from rastergrad.ops.sampling.layout_kernels import Layout, rearranged
 from rastergrad.ops.sampling.sampler import SUPPORT
 
 # Packing planes into rows is repaid once each texel is read this often.
 PACKING_READS = 6
-GATHER_WARPS, GATHER_COLUMNS, PLANAR_POINTS = 4, 16, 256
-SCATTER_WARPS, SCATTER_ROWS = 2, 8
+# How many planes are loaded before the first is used.
+PLANES_AHEAD = 8
+FORWARD_WARPS, FORWARD_COLUMNS = 4, 16
+BACKWARD_WARPS, BACKWARD_ROWS = 4, 8
 
 
-class Block(NamedTuple):
-    """A program's share of the result: `points` in rows of `columns`, `steps` times downwards."""
+class Pass(NamedTuple):
+    """An array like the input, and how much of it a program reads or writes at once."""
 
+    channels: int
+    row: int  # with `channels`, its `Layout`
     points: int
-    columns: int
-    steps: int
-    lanes: int  # channels at once
+    lanes: int  # channels side by side
+    groups: int  # sets of `lanes` channels
+
+
+def _pass_over(layout: Layout, itemsize: int, warps: int) -> Pass:
+    """Each thread gets one vector of a row. With more, Triton shuffles every tap's address."""
+    points = 32 * warps // blocks(layout.lanes() * itemsize, 16)
+    groups = 1 if layout.row else min(max(layout.channels, 1), PLANES_AHEAD)
+    return Pass(*layout, points, layout.lanes(), groups)
 
 
 class _Call:
@@ -48,57 +53,38 @@ class _Call:
         self.batch = checks.batch("grid_sample", input=input, grid=grid)
         self.texels, self.points = math.prod(self.sides), math.prod(grid.shape[1:-1])
 
-    def arguments(self, block: Block, warps: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
-        """The programs, scalars and constants."""
-        width, rows = self.grid.shape[-2], block.points // block.columns * block.steps
-        if width < block.columns or self.points < rows * width:
-            width = block.columns  # a list of points, which is folded to fill the blocks
-        programs = self.batch * blocks(width, block.columns) * blocks(self.points, rows * width)
+    def readable(self, warps: int) -> tuple[Tensor, Pass]:
+        """The input, packed into rows where that pays, and how to read it."""
+        input, layout = self.input, self.layout
+        reads = self.batch * self.points * SUPPORT[self.sampler.filter] ** len(self.sides)
+        often = reads >= PACKING_READS * self.texels * input.shape[0]
+        if often and layout.row == 0 and layout.channels > 1:
+            layout = layout.padded()
+            input = rearranged(input, self.texels, self.layout, layout, input.dtype)
+        return input, _pass_over(layout, input.element_size(), warps)
+
+    def arguments(self, rows: int, columns: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+        """The programs, scalars and constants for patches of `rows` × `columns` points."""
+        width = self.grid.shape[-2]
+        if 2 * width <= columns or self.points < rows * width or self.points == 0:
+            width = columns  # a list of points, which is folded to fill the patches
+        programs = self.batch * blocks(width, columns) * blocks(self.points, rows * width)
         shared = int(self.input.shape[0] == 1), int(self.grid.shape[0] == 1)
         scalars = *(1, *self.sides)[-3:], self.points, width, *shared
         constants = {"SAMPLER": self.sampler, "AXES": len(self.sides), "RESULT": self.layout}
-        return programs, scalars, {**constants, "BLOCK": block, "num_warps": warps}
-
-    def gather(self, result: Tensor, upstream: Tensor | None) -> None:
-        texels, layout = self.input, self.layout
-        reads = self.batch * self.points * SUPPORT[self.sampler.filter] ** len(self.sides)
-        often = reads >= PACKING_READS * self.texels * texels.shape[0]
-        if often and layout.row == 0 and layout.channels > 1:
-            layout = layout.padded()
-            texels = rearranged(texels, self.texels, self.layout, layout, texels.dtype)
-        points = PLANAR_POINTS
-        if layout.row:
-            points = _one_vector_each(GATHER_WARPS, layout.lanes() * texels.element_size())
-        block = Block(points, min(points, GATHER_COLUMNS), 1, layout.lanes())
-        programs, scalars, constants = self.arguments(block, GATHER_WARPS)
-        _gather(programs, result, upstream, texels, self.grid, *scalars, INPUT=layout, **constants)
-
-    def scatter(self, upstream: Tensor) -> Tensor:
-        """The input's gradient. It is summed in rows, where one atomic serves four channels."""
-        layout = self.layout.padded()
-        points = _one_vector_each(SCATTER_WARPS, layout.lanes() * 4)
-        block = Block(points, points, SCATTER_ROWS, layout.lanes())
-        programs, scalars, constants = self.arguments(block, SCATTER_WARPS)
-        like = upstream.new_empty(()).expand(self.input.shape[0], self.texels * layout.row)
-        (sums,) = launch_scatter(
-            _scatter, programs, [like], upstream, self.grid, *scalars, INPUT=layout, **constants
-        )
-        assert sums is not None
-        if layout != self.layout and layout.row > 1:
-            sums = rearranged(sums, self.texels, layout, self.layout, self.input.dtype)
-        return sums.view(self.input.shape).to(self.input.dtype)
-
-
-def _one_vector_each(warps: int, row_bytes: int) -> int:
-    """How many rows give each thread 16 bytes. With more, Triton shuffles every tap's address."""
-    return 32 * warps // blocks(row_bytes, 16)
+        return programs, scalars, {**constants, "ROWS": rows, "COLUMNS": columns}
 
 
 def forward(options: Options, input: Tensor, grid: Tensor) -> Tensors:
     call, shape = _Call(options, input, grid), list(grid.shape[1:-1])
     shape.insert(len(shape) if options.channels_last else 0, call.layout.channels)
     sampled = input.new_empty(call.batch, *shape)
-    call.gather(sampled, None)
+    texels, read = call.readable(FORWARD_WARPS)
+    columns = min(read.points, FORWARD_COLUMNS)
+    programs, scalars, constants = call.arguments(read.points // columns, columns)
+    _sample(
+        programs, sampled, texels, grid, *scalars, READ=read, num_warps=FORWARD_WARPS, **constants
+    )
     return (sampled,)
 
 
@@ -110,19 +96,64 @@ def backward(
     grads: Sequence[Tensor],
 ) -> Tensors:
     input, grid = inputs
-    call, grad_grid = _Call(options, input, grid), None
     if needed[1] and options.sampler.filter == "nearest":
-        grad_grid = grid.new_zeros(grid.shape)
-    elif needed[1]:
-        grad_grid = grid.new_empty(call.batch, *grid.shape[1:])
-        call.gather(grad_grid, grads[0])
-        grad_grid = grad_grid.sum_to_size(grid.shape)
-    return call.scatter(grads[0]) if needed[0] else None, grad_grid
+        grad_input = backward(options, (True, False), inputs, kept, grads)[0] if needed[0] else None
+        return grad_input, grid.new_zeros(grid.shape)
+    call = _Call(options, input, grid)
+    # The input's gradient is summed in rows, where one atomic serves four channels.
+    padded = call.layout.padded()
+    like = grid.new_empty(()).expand(input.shape[0], call.texels * padded.row)
+    write = _pass_over(padded, 4, BACKWARD_WARPS)
+    texels, read = call.readable(BACKWARD_WARPS) if needed[1] else (None, write)
+    grad_grid = grid.new_empty(call.batch, *grid.shape[1:]) if needed[1] else None
+    rows = max(read.points // write.points, BACKWARD_ROWS if needed[0] else 1)
+    programs, scalars, constants = call.arguments(rows, write.points)
+    (sums,) = launch_scatter(
+        _sample_backward,
+        programs,
+        [like if needed[0] else None],
+        *(grad_grid, grads[0], texels, grid, *scalars),
+        READ=read,
+        WRITE=write,
+        num_warps=BACKWARD_WARPS,
+        **constants,
+    )
+    if sums is not None and padded != call.layout and padded.row > 1:
+        sums = rearranged(sums, call.texels, padded, call.layout, input.dtype)
+    return (
+        None if sums is None else sums.view(input.shape).to(input.dtype),
+        None if grad_grid is None else grad_grid.sum_to_size(grid.shape),
+    )
 
 
 @kernel
-def _gather(
-    result: Pointer,  # the samples or, given their gradient `upstream`, the grid's gradient
+def _sample(
+    sampled: Pointer,
+    input: Pointer,
+    grid: Pointer,
+    depth: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    points: tl.int64,
+    points_per_row: tl.int32,
+    input_is_shared: tl.int32,
+    grid_is_shared: tl.int32,
+    SAMPLER: tl.constexpr,
+    AXES: tl.constexpr,
+    RESULT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    READ: tl.constexpr,
+) -> None:
+    patch = patch_of(points, points_per_row, input_is_shared, grid_is_shared, ROWS, COLUMNS)
+    extents = width, height, depth
+    gather(sampled, None, input, grid, patch, 0, extents, SAMPLER, AXES, RESULT, COLUMNS, READ)
+
+
+@kernel
+def _sample_backward(
+    grad_input: Pointer,
+    grad_grid: Pointer,
     upstream: Pointer,
     input: Pointer,
     grid: Pointer,
@@ -133,98 +164,32 @@ def _gather(
     points_per_row: tl.int32,
     input_is_shared: tl.int32,
     grid_is_shared: tl.int32,
-    INPUT: tl.constexpr,
     SAMPLER: tl.constexpr,
     AXES: tl.constexpr,
     RESULT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    READ: tl.constexpr,
+    WRITE: tl.constexpr,
 ) -> None:
-    view, point, inside = block_of_points(points, points_per_row, BLOCK)
-    inside &= point < points
-    extents, texels = (width, height, depth), depth * height * width
-    grid += tl.where(grid_is_shared != 0, 0, view) * points * AXES
-    input_view = tl.where(input_is_shared != 0, 0, view)
-    place = locate_points(grid, point, inside, extents, SAMPLER, AXES)
-    texel, exists, weight, slopes = taps(place, inside, extents, SAMPLER, AXES)
-    # Each tap's texel dotted with `upstream`.
-    products = ()
-    for _ in tl.static_range(len(texel)):
-        products += (tl.zeros([BLOCK.points], tl.float32),)
-
-    for first in range(0, RESULT.channels, BLOCK.lanes):
-        channel = first + tl.arange(0, BLOCK.lanes)
-        if upstream is None:
-            sample = tl.zeros([BLOCK.points, BLOCK.lanes], tl.float32)
-            for k in tl.static_range(len(texel)):
-                value = load_channels(
-                    input, input_view, texels, texel[k], channel, exists[k], INPUT
-                )
-                sample += weight[k][:, None] * value
-            offsets, stored = addresses(view, points, point, channel, RESULT)
-            tl.store(result + offsets, sample, inside[:, None] & stored)
-        else:
-            grad, sums = load_channels(upstream, view, points, point, channel, inside, RESULT), ()
-            for k in tl.static_range(len(texel)):
-                value = load_channels(
-                    input, input_view, texels, texel[k], channel, exists[k], INPUT
-                )
-                sums += (products[k] + tl.sum(value * grad, 1),)
-            products = sums
-
-    if upstream is not None:
-        rates = place.x.rate, place.y.rate, place.z.rate
-        for axis in tl.static_range(AXES):
-            slope = tl.zeros([BLOCK.points], tl.float32)
-            for k in tl.static_range(len(texel)):
-                slope += products[k] * slopes[k][axis]
-            offset = (view * points + point) * AXES + axis
-            tl.store(result + offset, slope * rates[axis], inside)
-
-
-@kernel
-def _scatter(
-    grad_input: Pointer,
-    upstream: Pointer,
-    grid: Pointer,
-    depth: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    points: tl.int64,
-    points_per_row: tl.int32,
-    input_is_shared: tl.int32,
-    grid_is_shared: tl.int32,
-    INPUT: tl.constexpr,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-    RESULT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Each lane walks down the grid, and holds a slot's sum back while it stays on one texel."""
-    view, top, in_row = block_of_points(points, points_per_row, BLOCK)
-    extents, texels = (width, height, depth), depth * height * width
-    grid += tl.where(grid_is_shared != 0, 0, view) * points * AXES
-    input_view = tl.where(input_is_shared != 0, 0, view)
-    side: tl.constexpr = support(SAMPLER.filter)
-    for first in range(0, RESULT.channels, BLOCK.lanes):
-        channel = first + tl.arange(0, BLOCK.lanes)
-        for layer in range(side if AXES == 3 else 1):
-            held, sums = (), ()
-            for _ in tl.static_range(side * side):
-                held += (tl.full([BLOCK.points], -1, tl.int32),)
-                sums += (tl.zeros([BLOCK.points, BLOCK.lanes], tl.float32),)
-            # The step after the last has no points, and so releases every slot.
-            for step in range(BLOCK.steps + 1):
-                point = top + step * points_per_row
-                inside = in_row & (point < points) & (step < BLOCK.steps)
-                grad = load_channels(upstream, view, points, point, channel, inside, RESULT)
-                place = locate_points(grid, point, inside, extents, SAMPLER, AXES)
-                texel, weight = slots(place, layer, inside, extents, SAMPLER, AXES)
-                next_sums = ()
-                for k in tl.static_range(side * side):
-                    stays = texel[k] == held[k]
-                    offsets, stored = addresses(input_view, texels, held[k], channel, INPUT)
-                    leaves = (~stays & (held[k] >= 0))[:, None]
-                    scatter_add(grad_input, offsets, sums[k], leaves & stored)
-                    kept = tl.where(stays[:, None], sums[k], 0.0)
-                    next_sums += (kept + weight[k][:, None] * grad,)
-                held, sums = texel, next_sums
+    """Both gradients in one kernel: loads overlap the atomics, and `upstream` is fetched once."""
+    patch = patch_of(points, points_per_row, input_is_shared, grid_is_shared, ROWS, COLUMNS)
+    extents = width, height, depth
+    if grad_grid is not None:
+        for row in range(0, ROWS, READ.points // COLUMNS):
+            gather(
+                grad_grid,
+                upstream,
+                input,
+                grid,
+                patch,
+                row,
+                extents,
+                SAMPLER,
+                AXES,
+                RESULT,
+                COLUMNS,
+                READ,
+            )
+    if grad_input is not None:
+        scatter(grad_input, upstream, grid, patch, extents, SAMPLER, AXES, RESULT, ROWS, WRITE)

@@ -18,19 +18,44 @@ from rastergrad.ops.sampling.transpose_kernels import by_residue
 grid_axes = for_triton(axis_formulas)
 
 
+class Patch(NamedTuple):
+    """One program's rectangle of a view's points, which lie in rows."""
+
+    view: tl.tensor  # int64
+    input_view: tl.tensor  # 0 where a batch of 1 is shared
+    grid_view: tl.tensor
+    top: tl.tensor
+    left: tl.tensor
+    points: tl.tensor  # in the whole view
+    points_per_row: tl.tensor
+
+
 @triton.jit
-def block_of_points(
-    points: tl.tensor, points_per_row: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's view, its first points [N] in that view, and which are within their row."""
-    rows: tl.constexpr = BLOCK.points // BLOCK.columns * BLOCK.steps
-    across = tl.cdiv(points_per_row, BLOCK.columns)
-    down = tl.cdiv(points, points_per_row.to(tl.int64) * rows).to(tl.int32)
-    band, lane = tl.program_id(0) // across, tl.arange(0, BLOCK.points)
-    row = band % down * rows + lane // BLOCK.columns
-    column = tl.program_id(0) % across * BLOCK.columns + lane % BLOCK.columns
-    point = row.to(tl.int64) * points_per_row + column
-    return (band // down).to(tl.int64), point, column < points_per_row
+def patch_of(
+    points: tl.tensor,
+    points_per_row: tl.tensor,
+    input_is_shared: tl.tensor,
+    grid_is_shared: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Patch:
+    across = tl.cdiv(points_per_row, COLUMNS)
+    down = tl.cdiv(points, points_per_row.to(tl.int64) * ROWS).to(tl.int32)
+    band, left = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
+    view = (band // down).to(tl.int64)
+    input_view, grid_view = view * (1 - input_is_shared), view * (1 - grid_is_shared)
+    return Patch(view, input_view, grid_view, band % down * ROWS, left, points, points_per_row)
+
+
+@triton.jit
+def points_from(
+    patch: Patch, row: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The numbers of COUNT points, from a row of the patch onwards, and which of them exist."""
+    lane = tl.arange(0, COUNT)
+    column = patch.left + lane % COLUMNS
+    point = (patch.top + row + lane // COLUMNS).to(tl.int64) * patch.points_per_row + column
+    return point, (column < patch.points_per_row) & (point < patch.points)
 
 
 class Place(NamedTuple):
@@ -44,13 +69,14 @@ class Place(NamedTuple):
 @triton.jit
 def locate_points(
     grid: Pointer,
+    patch: Patch,
     point: tl.tensor,
     inside: tl.tensor,
     extents: tl.tuple,
     SAMPLER: tl.constexpr,
     AXES: tl.constexpr,
 ) -> Place:
-    grid += point * AXES
+    grid += (patch.grid_view * patch.points + point) * AXES
     x = grid_axes.locate_on_grid(tl.load(grid, inside, other=0.0), extents[0], SAMPLER)
     y = grid_axes.locate_on_grid(tl.load(grid + 1, inside, other=0.0), extents[1], SAMPLER)
     if AXES == 2:
@@ -75,7 +101,10 @@ def taps(
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple, tl.tuple]:
     """For each tap: its texel, whether that exists, its weight, and the weight's slope by axis."""
     one = tl.full(inside.shape, 1, tl.float32)
-    texels, exist, weights, slopes = (), (), (), ()
+    texels: tl.tuple = ()
+    exist: tl.tuple = ()
+    weights: tl.tuple = ()
+    slopes: tl.tuple = ()
     for k in tl.static_range(support(SAMPLER.filter) if AXES == 3 else 1):
         layer, in_layer, z_weight, z_slope = tl.zeros(inside.shape, tl.int32), inside, one, one
         if AXES == 3:
@@ -111,7 +140,8 @@ def slots(
     if AXES == 3:
         z, z_weight = by_residue(place.z, residue, SAMPLER)
         layer, inside = _descend(layer, inside, z, extents[2], SAMPLER)
-    texels, weights = (), ()
+    texels: tl.tuple = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(support(SAMPLER.filter)):
         y, y_weight = by_residue(place.y, i, SAMPLER)
         row, in_row = _descend(layer, inside, y, extents[1], SAMPLER)

@@ -18,10 +18,11 @@ from rastergrad.ops.core.scatter import launch_scatter, scatter_add
 from rastergrad.ops.sparse.convolution import Options
 from rastergrad.ops.sparse.plans import Plan
 
-# A program of the weight's gradient takes this many tiles, this many rows at a time.
-SPAN_TILES, STEP_ROWS = 32, 64
+# A program of the weight's gradient takes this many tiles, and loads this many bytes at a time.
+# With their stages, both kernels then fit the 99 KiB of shared memory that most GPUs have.
+SPAN_TILES, STEP_BYTES = 32, 32768
 PRODUCT_LAUNCH = {"num_warps": 4, "num_stages": 5}
-WEIGHT_LAUNCH = {"num_warps": 4, "num_stages": 5}
+WEIGHT_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 class Matrix(NamedTuple):
@@ -88,6 +89,7 @@ def _weight_gradient(features: Tensor, grad: Tensor, weight: Tensor, plan: Plan)
     (offsets, inputs, outputs), (tiles, tile_rows) = weight.shape, plan.results.shape
     matrix = _matrix(inputs, outputs, features.dtype, 128)
     per_span = offsets * blocks(inputs, matrix.input_block) * blocks(outputs, matrix.output_block)
+    row_bytes = (matrix.input_block + matrix.output_block) * features.element_size()
     (sums,) = launch_scatter(
         _outer_products,
         per_span * blocks(tiles, SPAN_TILES),
@@ -95,7 +97,7 @@ def _weight_gradient(features: Tensor, grad: Tensor, weight: Tensor, plan: Plan)
         *(features, grad, *plan, tiles, offsets),
         MATRIX=matrix,
         ROWS=tile_rows,
-        STEP=STEP_ROWS * 2 // features.element_size(),
+        STEP=min(tile_rows, STEP_BYTES // power_of_two(row_bytes)),
         SPAN=SPAN_TILES,
         **WEIGHT_LAUNCH,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 TILE_ROWS = 128
 # Rows are reordered only within runs of this many, whose features stay in the cache.
-RUN_ROWS = 1 << 16
+RUN_ROWS = 1 << 18
 _PATTERN_BITS = 32
 
 
