@@ -49,21 +49,26 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--workloads", nargs="+", help="default: all")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("-o", "--output", type=Path, default=FOLDER / "results" / "h100.json")
+    parser.add_argument("-o", "--output", type=Path, help="default: results/h100.json or cpu.json")
     args = parser.parse_args()
+    args.output = args.output or FOLDER / "results" / (
+        "cpu.json" if args.device == "cpu" else "h100.json"
+    )
     if args.device == "cpu":
         torch.set_num_threads(1)
-    rows = []
-    for target in csv.DictReader((FOLDER / "targets.csv").read_text().splitlines()):
-        if target["task"] in args.tasks and target["workload"] in (
-            args.workloads or target.values()
-        ):
-            rows.append(row := measure(target, args.device))
+    targets = list(csv.DictReader((FOLDER / "targets.csv").read_text().splitlines()))
+    # Rows that are not timed now keep their earlier results.
+    rows = json.loads(args.output.read_text()) if args.output.exists() else []
+    results = {(row["task"], row["workload"]): row for row in rows}
+    for target in targets:
+        task, workload = target["task"], target["workload"]
+        if task in args.tasks and workload in (args.workloads or [workload]):
+            results[task, workload] = row = measure(target, args.device)
+            args.output.write_text(json.dumps(list(results.values()), indent=1) + "\n")
             ours = f"{row['ms']:8.3f} ms {row['mib'] or 0:5.0f} MiB"
             peer = f"{row['peer']:13} {row['peer_ms']:8.3f} ms {row['peer_mib'] or 0:5.0f} MiB"
             ratio = f"{row['peer_ms'] / row['ms']:6.2f}× (target {target['target']})"
             print(f"{row['task']:20} {row['workload']:12} {ours} | {peer} | {ratio}", flush=True)
-    args.output.write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":

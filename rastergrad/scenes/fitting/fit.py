@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rastergrad import ops
+from rastergrad.ops.core import checks
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.texture import Texture
 from rastergrad.scenes.files import mtl
@@ -59,7 +60,10 @@ def fit_texture(
     the given one, and no gradient flows through the fit.
     """
     _check_options(size, hold_out)
-    device, ranks = _checked_device(device), Ranks(group)
+    device = checks.device(
+        "fit_texture", device or ("cuda" if torch.cuda.is_available() else "cpu")
+    )
+    ranks = Ranks(group)
     outputs = [] if output is None else output_files(Path(output))
     mesh, capture, sources = _loaded(mesh, capture, masks)
     check_writable(outputs, [*sources, *capture.files])
@@ -89,16 +93,6 @@ def _check_options(size: int | None, hold_out: int | None) -> None:
         )
     if hold_out is not None and hold_out < 2:
         raise ValueError(f"fit_texture: hold_out must be at least 2, got {hold_out}")
-
-
-def _checked_device(name: torch.device | str | None) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"fit_texture: device {name} cannot be used: {cause}") from None
 
 
 def _loaded(
