@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.ops.core import xp
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import Surface, dot
 from rastergrad.render.merged_mesh import Attribute, MergedMesh
@@ -31,7 +32,7 @@ class SurfaceImages:
     def alpha(self) -> Tensor:  # [B, H, W, 1]
         if not self.mesh.is_translucent:
             return self.fragments.mask[..., None].to(self.dtype)
-        return self._textured([material.opacity for material in self.mesh.materials]).clamp(0, 1)
+        return xp.clamp(self._textured([m.opacity for m in self.mesh.materials]), 0.0, 1.0)
 
     @cached_property
     def normal(self) -> Tensor:  # [B, H, W, 3]

@@ -28,16 +28,21 @@ __all__ = [
 Bound = Tensor | float
 
 
+def _differentiated(value: Tensor, bound: Bound) -> bool:
+    """`Tensor.clamp` is quicker, but its gradient at a tie differs between PyTorch's releases."""
+    return value.requires_grad or (isinstance(bound, Tensor) and bound.requires_grad)
+
+
 def minimum(value: Tensor, bound: Bound) -> Tensor:
     """The lesser. At a tie the gradient goes to `value`."""
-    if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
+    if _differentiated(value, bound):
         return where(value > bound, bound, value)
     return value.clamp(max=bound)
 
 
 def maximum(value: Tensor, bound: Bound) -> Tensor:
     """The greater. At a tie the gradient goes to `value`."""
-    if isinstance(bound, Tensor) and (value.requires_grad or bound.requires_grad):
+    if _differentiated(value, bound):
         return where(value < bound, bound, value)
     return value.clamp(min=bound)
 

@@ -154,7 +154,7 @@ def visible(light: Tensor) -> Tensor:
 
 def is_opaque(light: Tensor, least_clearness: Tensor) -> Tensor:
     """Whether a pixel is dark even without its most opaque point, whose gradient looks past it."""
-    return light < DARK * least_clearness
+    return light < least_clearness * DARK
 
 
 def over_vjp(alpha: Tensor, light: Tensor, gain: Tensor, behind: Tensor) -> tuple[Tensor, Tensor]:
