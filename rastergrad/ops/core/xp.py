@@ -1,14 +1,13 @@
 """The vocabulary of formulas, in PyTorch. `xp_triton` is the same vocabulary in Triton."""
 
 import torch
-from torch import Tensor, abs, ceil, exp, exp2, floor, log2, ones_like, sqrt, where, zeros_like
+from torch import Tensor, abs, ceil, exp2, floor, log2, ones_like, sqrt, where, zeros_like
 
 __all__ = [
     "Bound",
     "abs",
     "ceil",
     "clamp",
-    "exp",
     "exp2",
     "floor",
     "log2",
