@@ -65,6 +65,16 @@ def covered(cloud: PointCloud, cameras: Camera) -> Tensor:  # [B, H, W, 1]
     return F.max_pool2d(core.float(), 2 * reach - 3, 1, reach - 2).movedim(1, 3) > 0
 
 
+def photos_of(cloud: PointCloud, path: Path, reduce: int) -> tuple[Camera, Tensor, Tensor]:
+    """The cameras, their sRGB photos [B, H, W, 3], and where those show the cloud [B, H, W, 1]."""
+    capture, like = rastergrad.load_capture(path), cloud.positions
+    size = capture.cameras.size[0] // reduce, capture.cameras.size[1] // reduce
+    cameras = capture.cameras.resized(size).to(like.dtype).to(like.device)
+    photos = capture.photos(size).to(like.device)
+    masks = covered(cloud, cameras) & (photos[..., 3:] > 0.5)
+    return cameras, linear_to_srgb(photos[..., :3]), masks
+
+
 def psnr(images: Tensor, photos: Tensor, masks: Tensor) -> float:
     return float(-10 * (images - photos)[masks[..., 0]].square().mean().log10())
 
@@ -81,11 +91,7 @@ def main() -> None:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     cloud = rastergrad.load_points(args.cloud).to(device)
-    capture = rastergrad.load_capture(args.capture)
-    height, width = (side // args.reduce for side in capture.cameras.size)
-    cameras = capture.cameras.resized((height, width)).to(cloud.positions.dtype).to(device)
-    colors, usable = capture.photos((height, width)).to(device).split([3, 1], -1)
-    photos, masks = linear_to_srgb(colors), covered(cloud, cameras) & (usable > 0.5)
+    cameras, photos, masks = photos_of(cloud, args.capture, args.reduce)
 
     held_out = torch.arange(len(cameras), device=device) % 4 == 3
     fitted = fit(cloud, cameras[~held_out], photos[~held_out], masks[~held_out], args.steps)

@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from fit_points import covered, picture, psnr
+from fit_points import photos_of, picture, psnr
 from torch import Tensor, nn
 
 import rastergrad
@@ -87,16 +87,6 @@ def train(model: NeuralCloud, cameras: Camera, photos: Tensor, masks: Tensor, st
         loss.backward()
         optimizer.step()
         schedule.step()
-
-
-def photos_of(cloud: PointCloud, path: Path, reduce: int) -> tuple[Camera, Tensor, Tensor]:
-    """The cameras, their sRGB photos [B, H, W, 3], and where those show the cloud [B, H, W, 1]."""
-    capture, like = rastergrad.load_capture(path), cloud.positions
-    size = capture.cameras.size[0] // reduce, capture.cameras.size[1] // reduce
-    cameras = capture.cameras.resized(size).to(like.dtype).to(like.device)
-    photos = capture.photos(size).to(like.device)
-    masks = covered(cloud, cameras) & (photos[..., 3:] > 0.5)
-    return cameras, linear_to_srgb(photos[..., :3]), masks
 
 
 def main() -> None:

@@ -273,7 +273,12 @@ class Camera:
     def pixel_size(self, points: Tensor) -> Tensor:  # [V, 3] or [B, V, 3] -> [B, V]
         """The side of a square as large as a pixel, in world units at the depth of each point."""
         w = self.project(points)[..., 3].nan_to_num(0.0)
-        return w / (self.focal[:, :1] * self.focal[:, 1:]).abs().sqrt()
+        return w / self.mean_focal
+
+    @property
+    def mean_focal(self) -> Tensor:  # [B, 1]
+        """The focal length of square pixels of the same area."""
+        return (self.focal[:, :1] * self.focal[:, 1:]).abs().sqrt()
 
     @property
     def linear_depth(self) -> LinearDepth:

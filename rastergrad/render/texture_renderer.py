@@ -48,7 +48,7 @@ class _Peeled(NamedTuple):
     layer: Layer
     face: Tensor
     depth: Tensor  # clip z/w
-    shows_through: Tensor | None  # `depth`, but infinite where opaque; None if it is everywhere
+    shows_through: Tensor | None  # `depth`, but infinite where opaque; None if opaque everywhere
 
 
 def draw_mesh(
@@ -91,14 +91,14 @@ def _peel(
     mesh: MergedMesh, clip: Tensor, cameras: Camera, options: DrawOptions
 ) -> Iterator[_Peeled]:
     near: float | Tensor
-    (near, far), near_face = cameras.depth_bounds, None
+    (near, far), near_face, cull = cameras.depth_bounds, None, _cull(mesh)
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
             *(clip, mesh.faces, cameras.size),
             near=near,
             far=far,
-            cull=_cull(mesh),
+            cull=cull,
             near_face=near_face,
             derivatives=has_uv,
         )

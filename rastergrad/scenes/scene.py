@@ -138,10 +138,8 @@ class Scene(nn.Module):
             raise ValueError(f"Scene: objects must have one channel count, got {sorted(channels)}")
         if shader is None and self.lights:
             shader = self._lit
-        options, device = (
-            DrawOptions(shader, layers, supersample, normals, object_ids),
-            placed[0].device,
-        )
+        options = DrawOptions(shader, layers, supersample, normals, object_ids)
+        device = placed[0].device
         split = sum(isinstance(thing, Mesh) for thing in things)
         mesh = MergedMesh(things[:split], placed[:split]) if split else None
         batched = [points for points in placed[split:] if points.dim() == 3]
@@ -162,12 +160,10 @@ class Scene(nn.Module):
 
     def _placed_points(self) -> list[Tensor]:
         """Each object's vertices or positions in world space, in the order of `names`."""
-        names = self.names
-        if not names:
+        names, device = self.names, self._device
+        if device is None:
             return []
-        matrices = pose_matrices(
-            [self.poses[name] for name in names], _points_of(getattr(self, names[0])).device
-        )
+        matrices = pose_matrices([self.poses[name] for name in names], device)
         return [
             ops.transform_points(matrix[None], _points_of(getattr(self, name)))[..., :3].squeeze(0)
             for name, matrix in zip(names, matrices, strict=True)
