@@ -98,6 +98,11 @@ def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def register_limit(count: int) -> dict[str, int]:
+    """A launch option that trades registers for warps in flight. Only NVIDIA's back end has it."""
+    return {} if torch.version.hip else {"maxnreg": count}
+
+
 def blocks(count: int, block: int) -> int:
     """How many blocks of `block` items hold `count` items."""
     return -(-count // block)

@@ -32,18 +32,21 @@ class Tiling(NamedTuple):
 
 
 def tiling(
-    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1
+    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1, warps: int = 2
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the constants for `pixel_tile`.
 
     Many `channels` make tiles smaller. A kernel that does little but wait for memory is faster with
-    several pixels `per_lane`.
+    several pixels `per_lane`, and one whose loops run to the tile's longest lane with one warp.
     """
     lanes = power_of_two(channels)
-    pixels = max(min(TILE_PIXELS * per_lane, 16 * TILE_PIXELS // lanes), 8)
+    pixels = max(min(TILE_PIXELS * per_lane * warps // 2, 16 * TILE_PIXELS // lanes), 8)
     columns = pixels if height == 1 else min(TILE_WIDTH * per_lane, pixels)
     programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
-    return programs, {"TILE": Tiling(pixels, columns), "num_warps": 2 if lanes <= 256 else 8}
+    return programs, {
+        "TILE": Tiling(pixels, columns),
+        "num_warps": warps if lanes <= 16 else 2 if lanes <= 256 else 8,
+    }
 
 
 @triton.jit

@@ -36,7 +36,7 @@ from rastergrad.ops.sampling.transpose_kernels import scatter
 
 def forward(options: Options, texels: Tensor, table: Tensor, uv: Tensor, *maps: Tensor) -> Tensors:
     color = uv.new_empty(*uv.shape[:3], options.channels)
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3])
+    programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=True)
     _lookup(programs, color, texels, table, uv, *maps, table.shape[0], *scalars, **constants)
     return (color,)
 
@@ -50,7 +50,7 @@ def backward(
 ) -> Tensors:
     texels, table, uv, *_ = inputs
     grad_maps = [empty_if(needed[position], inputs[position]) for position in (2, 3, 4)]
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3])
+    programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=False)
     (grad_texels,) = launch_scatter(
         _lookup_backward,
         programs,
@@ -62,11 +62,12 @@ def backward(
 
 
 def layout(
-    options: Options, texels: Tensor, table: Tensor, pixels: Sequence[int]
+    options: Options, texels: Tensor, table: Tensor, pixels: Sequence[int], gathers: bool
 ) -> tuple[int, tuple[float, ...], dict[str, Any]]:
     """The programs, scalars and constants of a kernel that looks up [B, H, W] pixels."""
     batch, height, width = pixels
-    programs, tile = tiling(batch, height, width, options.channels)
+    warps = 1 if gathers and options.sampler.anisotropy > 1 else 2
+    programs, tile = tiling(batch, height, width, options.channels, warps=warps)
     scalars = batch_stride(texels), table.shape[-2] - 1, options.bias, height, width
     channels = {"CHANNELS": options.channels, "PADDED": texels.shape[2]}
     return programs, scalars, {"SAMPLER": options.sampler, **channels, **tile}

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
+from rastergrad.ops.core.launch import Pointer, empty_if, kernel, register_limit
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
@@ -86,6 +86,7 @@ def add_boundary_gradients(
         DRTK=options.drtk,
         CHANNELS=channels,
         **tile,
+        **(register_limit(64) if channels <= 4 else {}),
     )
 
 

@@ -71,7 +71,7 @@ def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Te
     # Backward gets copies of its own, so that the caller may edit the images in place.
     color_copy = empty_if(options.silhouettes, color)
     depth_copy = empty_if(options.moves, outputs[2])
-    programs, arguments, constants = _layout(options, texels, table, *inputs[:4])
+    programs, arguments, constants = _layout(options, texels, table, *inputs[:4], gathers=True)
     scale, reciprocal = options.linear_depth
     _shade(
         programs,
@@ -97,7 +97,9 @@ def backward(
         texels, table = texture, given_table
     elif texels is None:
         texels = pyramid_kernels.stand_in(options.pyramid, texture)
-    programs, arguments, constants = _layout(options, texels, table, uv, uv_faces, clip, faces)
+    programs, arguments, constants = _layout(
+        options, texels, table, uv, uv_faces, clip, faces, gathers=False
+    )
 
     grad_z = grad_depth if options.moves else None
     if grad_z is not None and options.linear_depth.scale:
@@ -126,9 +128,13 @@ def backward(
     return grad_texture, None, grad_uv, None, grad_clip
 
 
-def _layout(options: Options, *inputs: Tensor) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+def _layout(
+    options: Options, *inputs: Tensor, gathers: bool
+) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
     texels, table, uv, uv_faces, clip, faces = inputs
-    programs, scalars, constants = layout(options.lookup, texels, table, options.visibility[:3])
+    programs, scalars, constants = layout(
+        options.lookup, texels, table, options.visibility[:3], gathers
+    )
     sizes = *indexed_sizes(clip, faces), *indexed_sizes(uv, uv_faces)[1:]
     return programs, (*inputs, *sizes, *scalars), constants
 
