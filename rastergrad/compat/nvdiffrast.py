@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.sampling.sampler import Wrap
 from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, PackedFragments, just_behind
 from rastergrad.ops.triangles.rasterization import rasterize_packed
@@ -81,18 +82,7 @@ class DepthPeeler:
         ranges: Tensor | None = None,  # [B, 2] each view's first triangle and count
         grad_db: bool = True,
     ) -> None:
-        checks.floating("rasterize", "pos", pos, ("B", "V", 4), ("V", 4))
-        checks.integer("rasterize", "tri", tri, ("F", 3))
-        self._first_triangle: Tensor | None = None
-        if pos.dim() == 2:
-            pos, (tri, self._first_triangle) = pos[None], _select_ranges(tri, ranges)
-        self._pos, self._tri, self._grad_db, self._output_db = (
-            pos,
-            tri,
-            grad_db,
-            getattr(glctx, "output_db", True),
-        )
-        self._size = checks.image_size("rasterize", "resolution", resolution)
+        self._arguments = pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db
         self._depth: Tensor | None = None
 
     def __enter__(self) -> Self:
@@ -103,15 +93,35 @@ class DepthPeeler:
 
     def rasterize_next_layer(self) -> tuple[Tensor, Tensor]:
         near = -1.0 if self._depth is None else just_behind(self._depth)
-        (rast, slopes), self._depth = rasterize_packed(
-            self._pos, self._tri, self._size, near=near, tie="last", derivatives=self._output_db
-        )
-        if self._first_triangle is not None:
-            ids = rast[..., 3:]
-            rast = torch.cat([rast[..., :3], ids + self._first_triangle * (ids > 0)], -1)
-        if slopes is None:
-            return rast, rast.new_empty(*rast.shape[:3], 0)
-        return rast, slopes.flatten(3) if self._grad_db else slopes.flatten(3).detach()
+        rast, rast_db, self._depth = _layer(*self._arguments, near)
+        return rast, rast_db
+
+
+@shortcut
+def _layer(
+    pos: Tensor,
+    tri: Tensor,
+    resolution: Sequence[int],
+    ranges: Tensor | None,
+    output_db: bool,
+    grad_db: bool,
+    near: float | Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The two results of `rasterize`, and the depth for peeling."""
+    checks.floating("rasterize", "pos", pos, ("B", "V", 4), ("V", 4))
+    checks.integer("rasterize", "tri", tri, ("F", 3))
+    size, first_triangle = checks.image_size("rasterize", "resolution", resolution), None
+    if pos.dim() == 2:
+        pos, (tri, first_triangle) = pos[None], _select_ranges(tri, ranges)
+    (rast, slopes), depth = rasterize_packed(
+        pos, tri, size, near=near, tie="last", derivatives=output_db
+    )
+    if first_triangle is not None:
+        ids = rast[..., 3:]
+        rast = torch.cat([rast[..., :3], ids + first_triangle * (ids > 0)], -1)
+    if slopes is None:
+        return rast, rast.new_empty(*rast.shape[:3], 0), depth
+    return rast, slopes.flatten(3) if grad_db else slopes.flatten(3).detach(), depth
 
 
 def _select_ranges(tri: Tensor, ranges: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -137,9 +147,12 @@ def rasterize(
     grad_db: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """[B, H, W, 4] of (u, v, z/w, triangle + 1), and of (du/dX, du/dY, dv/dX, dv/dY)."""
-    return DepthPeeler(glctx, pos, tri, resolution, ranges, grad_db).rasterize_next_layer()
+    return _layer(pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db, -1.0)[
+        :2
+    ]
 
 
+@shortcut
 def interpolate(
     attr: Tensor,  # [V, A] or [B, V, A]
     rast: Tensor,
@@ -181,6 +194,7 @@ def texture_construct_mip(
     return _Mip(_build(tex.detach(), max_mip_level, cube_mode), max_mip_level)
 
 
+@shortcut
 def texture(
     tex: Tensor,  # [B, Ht, Wt, C], or a cube [B, 6, S, S, C]
     uv: Tensor,  # [B, H, W, 2], or directions [B, H, W, 3]
@@ -200,11 +214,15 @@ def texture(
     if filter_mode == "auto":
         filter_mode = "linear-mipmap-linear" if has_level else "linear"
     if "mipmap" not in filter_mode:
-        levels, uv_da, mip_level_bias = _build(tex, 0, cube), None, None
+        levels, uv_da, mip_level_bias = tex, None, None
     elif not has_level:
         raise ValueError(f"{where}: {filter_mode} needs uv_da or mip_level_bias, got neither")
+    elif isinstance(mip, _Mip) and not tex.requires_grad:
+        levels = mip.levels
     elif isinstance(mip, _Mip):
-        levels = _build(tex, mip.max_mip_level, cube) if tex.requires_grad else mip.levels
+        levels = tex if mip.max_mip_level is None else _build(tex, mip.max_mip_level, cube)
+    elif mip is None and max_mip_level is None:
+        levels = tex
     else:
         levels = _build(tex if mip is None else [tex, *mip], max_mip_level, cube)
     if uv_da is not None:
@@ -223,6 +241,7 @@ def antialias_construct_topology_hash(tri: Tensor) -> Tensor:
     return ops.opposite_vertices(tri)
 
 
+@shortcut
 def antialias(
     color: Tensor,  # [B, H, W, C]
     rast: Tensor,

@@ -15,10 +15,12 @@ from rastergrad.ops.sparse.convolution import sparse_conv
 from rastergrad.ops.sparse.neighbours import NeighbourMap, neighbour_map
 from rastergrad.ops.sparse.tensor import SparseConvTensor
 from rastergrad.ops.sparse.voxels import Voxelization, voxelize
+from rastergrad.ops.transforms.placement import place_points
 from rastergrad.ops.transforms.transform import transform_points
 from rastergrad.ops.triangles.antialiasing import antialias
 from rastergrad.ops.triangles.fragments import Fragments
 from rastergrad.ops.triangles.interpolation import interpolate, interpolate_with_derivatives
+from rastergrad.ops.triangles.normals import face_normals, vertex_normals
 from rastergrad.ops.triangles.rasterization import rasterize
 from rastergrad.ops.triangles.silhouettes import with_silhouette_gradients
 from rastergrad.ops.triangles.textured import TexturedImage, rasterize_textured
@@ -39,12 +41,14 @@ __all__ = [
     "antialias",
     "composite",
     "cube_map",
+    "face_normals",
     "grid_sample",
     "interpolate",
     "interpolate_with_derivatives",
     "mip_pyramid",
     "neighbour_map",
     "opposite_vertices",
+    "place_points",
     "point_spacing",
     "rasterize",
     "rasterize_points",
@@ -56,6 +60,7 @@ __all__ = [
     "texture_array",
     "transform_points",
     "use_schedule",
+    "vertex_normals",
     "voxelize",
     "with_silhouette_gradients",
 ]

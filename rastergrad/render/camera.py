@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.linear_depth import LinearDepth, linear_depth
+from rastergrad.ops.transforms.lenses import Frustum
+from rastergrad.ops.transforms.transform import behind_lens, project_points
 
 Projection = Literal["perspective", "orthographic"]
 Vectors = Tensor | Sequence[float] | Sequence[Sequence[float]]
@@ -199,7 +200,7 @@ class Camera:
         return cls(pose, focal, half * (1 + shift * _like((1, -1), shift)), size, near, far, kind)
 
     def __len__(self) -> int:
-        return len(self.camera_from_world)
+        return self.camera_from_world.shape[0]
 
     def __getitem__(self, index: int | slice | Tensor | list[int]) -> "Camera":
         """Some of the cameras. An integer gives a batch of 1."""
@@ -210,10 +211,10 @@ class Camera:
 
     def to(self, target: torch.device | torch.dtype | str) -> "Camera":
         """The cameras on another device or in another dtype."""
-        tensors = self.camera_from_world, self.focal, self.center
-        pose, focal, center = moved = [tensor.to(target) for tensor in tensors]
-        if all(new is old for new, old in zip(moved, tensors, strict=True)):
+        pose, focal, center = self.camera_from_world, self.focal, self.center
+        if pose.device == focal.device == center.device == target:
             return self
+        pose, focal, center = pose.to(target), focal.to(target), center.to(target)
         return replace(self, camera_from_world=pose, focal=focal, center=center)
 
     def resized(self, size: tuple[int, int]) -> "Camera":
@@ -236,16 +237,12 @@ class Camera:
 
     @property
     def clip_from_world(self) -> Tensor:  # [B, 4, 4]
-        # Row by row, because a matrix product would be cut short by autocast or TF32.
-        xy, forward, constant = self.camera_from_world.split_with_sizes([2, 1, 1], 1)
-        if self.projection == "perspective":
-            z, w = constant * -self.near, forward
-        else:
-            z, w = forward * _ORTHOGRAPHIC_Z_SCALE, constant
-        x, y = torch.addcmul(self.focal[..., None] * xy, self.center[..., None], w).chunk(2, 1)
-        (height, width), minus_w = self.size, -w
-        x, y = minus_w.add(x, alpha=2 / width), minus_w.add(y, alpha=2 / height)
-        return torch.cat([x, y, z, w], 1)
+        return behind_lens(self.camera_from_world, *self._lens())
+
+    def _lens(self) -> tuple[Tensor, Tensor, Frustum, bool]:
+        perspective = self.projection == "perspective"
+        frustum = Frustum(*self.size, -self.near if perspective else _ORTHOGRAPHIC_Z_SCALE)
+        return _unexpanded(self.focal), _unexpanded(self.center), frustum, perspective
 
     @property
     def depth_bounds(self) -> tuple[float, float]:
@@ -256,7 +253,7 @@ class Camera:
 
     def project(self, points: Tensor) -> Tensor:
         """World points [V, 3] or [B, V, 3] in clip space, [B, V, 4]."""
-        return ops.transform_points(self.clip_from_world, points)
+        return project_points(self.camera_from_world, points, *self._lens())
 
     def rays(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 3], [B, H, W, 3, 2]
         """World directions through the pixels, one unit deep, and their screen derivatives."""
@@ -298,6 +295,11 @@ def rigid_transform(rotation: Tensor, translation: Tensor) -> Tensor:
     return linear + F.pad(F.pad(translation, (0, 1), value=1.0)[..., None], (3, 0))
 
 
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A batch that only repeats one entry as a batch of 1, which kernels read without a copy."""
+    return tensor[:1] if tensor.stride(0) == 0 and not tensor.requires_grad else tensor
+
+
 def _like(values: Vectors | float, like: Tensor) -> Tensor:
     return torch.as_tensor(values, dtype=like.dtype, device=like.device)
 
@@ -313,7 +315,7 @@ def _scaled(pairs: Tensor, x_factor: float, y_factor: float) -> Tensor:
 def _centred(half_extent: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """Focal lengths and centres [B, 2] that put `half_extent` at the image's lower edge."""
     height, width = checks.image_size("Camera", "size", size)
-    focal = (height / 2 / half_extent).reshape(-1, 1).expand(-1, 2)
+    focal = (height / 2 / half_extent).reshape(-1, 1).repeat(1, 2)
     return focal, _scaled(torch.ones_like(focal), width / 2, height / 2)
 
 

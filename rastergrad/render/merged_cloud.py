@@ -1,15 +1,18 @@
 """Any number of placed point clouds as one, so that their points blend in order of depth."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions
-from rastergrad.render.merged_mesh import join_rows
-from rastergrad.render.point_cloud import PointCloud
+from rastergrad.render.joining import integers_on, join_rows, owners_of_rows
+from rastergrad.render.point_cloud import PointCloud, RadiusUnit
 from rastergrad.render.point_renderer import draw_points
+from rastergrad.render.pose import Pose
 from rastergrad.render.rendering import Layer
 
 
@@ -19,38 +22,49 @@ class MergedCloud:
     def __init__(
         self,
         clouds: Sequence[PointCloud],
-        positions: Sequence[Tensor],  # those of the clouds, in world space
-        scales: Sequence[Tensor],  # of their poses
+        positions: Tensor,  # of all the clouds, in world space
+        poses: Sequence[Pose],
         first_id: int,
-    ) -> None:
-        self.parts, self.first_id = list(zip(clouds, positions, scales, strict=True)), first_id
-        self.positions = join_rows(positions)
-        self.features = join_rows([cloud.features for cloud in clouds])
-        self.opacities = torch.cat([c.opacities.expand(len(c.features)) for c in clouds])
-
-    def draw(
-        self,
         cameras: Camera,
         options: DrawOptions,
-        near: Tensor | None,
-        far: Tensor | None,
-    ) -> Layer:
-        radii = []
-        for cloud, positions, scale in self.parts:
-            if cloud.radius_unit == "world":
-                own = cloud.radii * scale.to(positions.device)
-            else:
-                own = cloud.radii * options.supersample * cameras.pixel_size(positions)
-            radii.append(own.expand(*own.shape[:-1], len(cloud.features))[..., None])
+    ) -> None:
+        self.clouds, self.positions, self.first_id = clouds, positions, first_id
+        self.cameras, self.options = cameras, options
+        self.features = join_rows([cloud.features for cloud in clouds])
+        self.opacities = self._per_point([cloud.opacities for cloud in clouds])
+        in_pixels = [cloud.radius_unit == "pixels" for cloud in clouds]
+        self.radius_unit: RadiusUnit = "pixels" if all(in_pixels) else "world"
+        self.radii = self._per_point(
+            [
+                cloud.radii * (options.supersample if pixels else pose.scale.to(positions.device))
+                for cloud, pose, pixels in zip(clouds, poses, in_pixels, strict=True)
+            ]
+        )
+        if any(in_pixels) and not all(in_pixels):
+            converted = integers_on(positions.device, in_pixels)[self._owners] > 0
+            self.radii = self.radii * cameras.pixel_size(positions).where(converted, 1.0)
+
+    def draw(self, near: Tensor | None, far: Tensor | None) -> Layer:
+        """The points from one clip z/w [B, H, W] to another."""
         color, alpha, depth, point = draw_points(
-            *(self.positions, self.features, join_rows(radii)[..., 0], self.opacities, cameras),
+            *(self.positions, self.features, self.radii, self.opacities, self.cameras),
+            radius_unit=self.radius_unit,
             near=near,
             far=far,
         )
-        normals = color.new_zeros(*point.shape, 3) if options.normals else None
+        normals = color.new_zeros(*point.shape, 3) if self.options.normals else None
         object_id = None
-        if options.object_ids:
-            counts = [len(cloud.features) for cloud, _, _ in self.parts]
-            ids = [point.new_full((count,), i) for i, count in enumerate(counts, self.first_id)]
-            object_id = torch.cat([*ids, point.new_full((1,), -1)])[point]
-        return Layer(color, alpha, alpha * cameras.view_depth(depth)[..., None], normals, object_id)
+        if self.options.object_ids:
+            object_id = F.pad(self._owners + self.first_id, (0, 1), value=-1)[point]
+        depth = alpha * self.cameras.view_depth(depth)[..., None]
+        return Layer(color, alpha, depth, normals, object_id)
+
+    @cached_property
+    def _owners(self) -> Tensor:  # [P] into `clouds`
+        return owners_of_rows(self.positions.device, [len(c.features) for c in self.clouds])
+
+    def _per_point(self, values: Sequence[Tensor]) -> Tensor:  # each [] or [P]
+        if len(values) == 1:
+            return values[0]
+        pairs = zip(values, self.clouds, strict=True)
+        return torch.cat([value.expand(len(cloud.features)) for value, cloud in pairs])

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.render.mesh import Mesh, face_normals, vertex_normals
+from rastergrad import ops
+from rastergrad.render.joining import integers_on, join_rows, owners_of_rows
+from rastergrad.render.mesh import Mesh
 
 
 class Attribute(NamedTuple):
@@ -19,11 +21,10 @@ class Attribute(NamedTuple):
 class MergedMesh:
     """Lives for one render. Each property is joined when it is first needed."""
 
-    def __init__(self, meshes: Sequence[Mesh], vertices: Sequence[Tensor]) -> None:
-        """`vertices` are those of the meshes, in world space."""
-        self.meshes = meshes
-        self.parts = [Attribute(v, mesh.faces) for v, mesh in zip(vertices, meshes, strict=True)]
-        self.vertices, self.faces = _joined(self.parts)
+    def __init__(self, meshes: Sequence[Mesh], vertices: Tensor) -> None:
+        """`vertices` are those of all the meshes, in world space."""
+        self.meshes, self.vertices = meshes, vertices
+        self.faces = self._joined_faces([Attribute(mesh.vertices, mesh.faces) for mesh in meshes])
         self.materials = [material for mesh in meshes for material in mesh.materials]
         self._by_material: dict[tuple[int, ...], Tensor] = {}
         self.is_translucent = any(material.opacity is not None for material in self.materials)
@@ -37,7 +38,7 @@ class MergedMesh:
 
     @cached_property
     def uv(self) -> Attribute:
-        return _joined(
+        return self._joined(
             [
                 _everywhere(mesh, mesh.faces.new_zeros(2, dtype=torch.float32))
                 if mesh.uv is None or mesh.uv_faces is None
@@ -50,7 +51,7 @@ class MergedMesh:
     def colors(self) -> Attribute | None:
         if all(mesh.colors is None for mesh in self.meshes):
             return None
-        return _joined(
+        return self._joined(
             [
                 _everywhere(mesh, mesh.faces.new_ones(mesh.channels, dtype=torch.float32))
                 if mesh.colors is None
@@ -62,20 +63,23 @@ class MergedMesh:
     @cached_property
     def flat_normals(self) -> Attribute:
         numbers = torch.arange(len(self.faces), device=self.faces.device, dtype=torch.int32)
-        return Attribute(face_normals(self.vertices, self.faces), numbers[:, None].expand(-1, 3))
+        return Attribute(
+            ops.face_normals(self.vertices, self.faces), numbers[:, None].expand(-1, 3)
+        )
 
     @cached_property
     def normals(self) -> Attribute:
-        smooth = Attribute(vertex_normals(self.vertices, self.faces), self.faces)
+        smooth = Attribute(ops.vertex_normals(self.vertices, self.faces), self.faces)
         if all(mesh.smooth for mesh in self.meshes):
             return smooth
-        values, faces = _joined([smooth, self.flat_normals])
-        is_smooth = self._per_face([mesh.smooth for mesh in self.meshes])
-        smooth_faces, flat_faces = faces.tensor_split(2)
-        return Attribute(values, smooth_faces.where(is_smooth[:, None] > 0, flat_faces))
+        flat, is_smooth = self.flat_normals, self._by_mesh([mesh.smooth for mesh in self.meshes])
+        faces = self.faces.where(is_smooth[:, None] > 0, flat.faces + self.vertices.shape[-2])
+        return Attribute(join_rows([smooth.values, flat.values]), faces)
 
     @cached_property
     def face_materials(self) -> Tensor:  # [F] into `materials`
+        if len(self.materials) == len(self.meshes):
+            return self.face_objects
         firsts = list(accumulate((len(mesh.materials) for mesh in self.meshes), initial=0))
         own = [
             torch.zeros_like(mesh.faces[:, 0])
@@ -83,38 +87,31 @@ class MergedMesh:
             else mesh.face_materials
             for mesh in self.meshes
         ]
-        return torch.cat(own) + self._per_face(firsts[:-1])
+        return torch.cat(own) + self._by_mesh(firsts)
 
     @cached_property
     def face_objects(self) -> Tensor:  # [F] into `meshes`
-        return self._per_face(range(len(self.meshes)))
+        return owners_of_rows(self.vertices.device, [mesh.faces.shape[0] for mesh in self.meshes])
 
     def by_material(self, values: Sequence[int]) -> Tensor:  # [F] int32
         """Each face's entry in `values`, which has one for each material."""
         if (key := tuple(values)) not in self._by_material:
-            # Filled on the device, because a copy from the host would wait for it.
-            table = torch.stack([self.faces.new_full((), value) for value in values])
-            self._by_material[key] = table[self.face_materials]
+            self._by_material[key] = integers_on(self.faces.device, values)[self.face_materials]
         return self._by_material[key]
 
-    def _per_face(self, values: Sequence[int]) -> Tensor:
-        pairs = zip(self.meshes, values, strict=True)
-        return torch.cat([mesh.faces.new_full((len(mesh.faces),), value) for mesh, value in pairs])
+    def _by_mesh(self, values: Sequence[int]) -> Tensor:  # [F] int32
+        return integers_on(self.vertices.device, values)[self.face_objects]
+
+    def _joined(self, parts: Sequence[Attribute]) -> Attribute:
+        """From one part for each mesh."""
+        return Attribute(join_rows([part.values for part in parts]), self._joined_faces(parts))
+
+    def _joined_faces(self, parts: Sequence[Attribute]) -> Tensor:
+        if len(parts) == 1:
+            return parts[0].faces
+        firsts = list(accumulate((part.values.shape[-2] for part in parts), initial=0))
+        return torch.cat([part.faces for part in parts]) + self._by_mesh(firsts)[:, None]
 
 
 def _everywhere(mesh: Mesh, value: Tensor) -> Attribute:
     return Attribute(value[None], torch.zeros_like(mesh.faces))
-
-
-def _joined(parts: Sequence[Attribute]) -> Attribute:
-    if len(parts) == 1:
-        return parts[0]
-    firsts = accumulate((part.values.shape[-2] for part in parts), initial=0)
-    faces = torch.cat([part.faces + first for part, first in zip(parts, firsts, strict=False)])
-    return Attribute(join_rows([part.values for part in parts]), faces)
-
-
-def join_rows(tensors: Sequence[Tensor]) -> Tensor:
-    """Join [N, C] and [B, N, C] along N, repeating those that have no batch if any has one."""
-    batch = torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in tensors))
-    return torch.cat([tensor.expand(*batch, -1, -1) for tensor in tensors], -2)

@@ -138,27 +138,3 @@ def bounding_box(points: Tensor) -> Tensor:
     points = points.detach().reshape(-1, 3)
     points = points[points.isfinite().all(1)]
     return torch.stack(points.aminmax(dim=0)) if len(points) else points.new_zeros(2, 3)
-
-
-def _area_vectors(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., F, 3]
-    """Zero for a face with a corner that is not finite, which must not spoil its neighbours."""
-    corners = vertices.index_select(-2, faces.flatten()).unflatten(-2, (-1, 3))
-    a, b, c = corners.where(corners.isfinite().all(-1, True).all(-2, True), 0.0).unbind(-2)
-    return torch.linalg.cross(b - a, c - a)  # type: ignore[no-any-return]
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    """Zero vectors stay so, with no gradient. Small ones, as of small faces, are still scaled."""
-    length: Tensor = vectors.norm(dim=-1, keepdim=True)
-    return vectors / length.where(length > 0, torch.inf)
-
-
-def face_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., V, 3] -> [..., F, 3]
-    """Unit normals, on the side where the corners run counter-clockwise."""
-    return _unit(_area_vectors(vertices, faces))
-
-
-def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # [..., V, 3] -> [..., V, 3]
-    """Unit normals, the mean of those of the faces around each vertex, weighted by area."""
-    at_corners = _area_vectors(vertices, faces).repeat_interleave(3, -2)
-    return _unit(torch.zeros_like(vertices).index_add(-2, faces.flatten(), at_corners))

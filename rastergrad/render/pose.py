@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.render.camera import rigid_transform
+from rastergrad.render.joining import join_rows, owners_of_rows
 from rastergrad.render.parameters import Holder, as_floats, hold
 
 
@@ -55,17 +57,21 @@ class Pose(Holder):
 
     @property
     def matrix(self) -> Tensor:  # [4, 4] world from object
-        return pose_matrices([self], self.rotation.device)[0]
+        axes = torch.eye(3, dtype=self.rotation.dtype, device=self.rotation.device)
+        turned = ops.place_points(axes, self.rotation, axes.new_zeros(3), self.scale)
+        return rigid_transform(turned.T, self.translation)
 
 
-def pose_matrices(poses: Sequence[Pose], device: torch.device) -> Tensor:  # [N, 4, 4]
-    """Many poses for the launches of one."""
-    quaternion = F.normalize(torch.stack([pose.rotation.to(device) for pose in poses]), dim=1)
-    real, imaginary = quaternion[:, None, :1], quaternion[:, None, 1:]
-    axes = torch.eye(3, dtype=quaternion.dtype, device=quaternion.device)[None]
-    turn = 2 * torch.linalg.cross(imaginary, axes)
-    turned_axes = axes + real * turn + torch.linalg.cross(imaginary, turn)
-    scale = torch.stack([pose.scale.to(device) for pose in poses])[:, None, None]
-    return rigid_transform(
-        scale * turned_axes.mT, torch.stack([p.translation.to(device) for p in poses])
-    )
+def placed(points: Sequence[Tensor], poses: Sequence[Pose]) -> Tensor:  # [V, 3] or [B, V, 3]
+    """The objects' `points`, each [V, 3] or [B, V, 3], joined and in world space."""
+    joined = join_rows(points)
+    fields = [(pose.rotation, pose.translation, pose.scale) for pose in poses]
+    if any(field.device != joined.device for pose in fields for field in pose):
+        fields = [
+            (r.to(joined.device), t.to(joined.device), s.to(joined.device)) for r, t, s in fields
+        ]
+    if len(poses) == 1:
+        return ops.place_points(joined, *fields[0])
+    owners = owners_of_rows(joined.device, [part.shape[-2] for part in points])
+    rotations, translations, scales = map(torch.stack, zip(*fields, strict=True))
+    return ops.place_points(joined, rotations, translations, scales, owners)

@@ -25,8 +25,13 @@ class SurfaceImages:
 
     @cached_property
     def color(self) -> Tensor:  # [B, H, W, C]
-        color = self._textured([material.texture for material in self.mesh.materials])
-        return color if self.mesh.colors is None else color * self._interpolated(self.mesh.colors)
+        textures, colors = [material.texture for material in self.mesh.materials], self.mesh.colors
+        if colors is None:
+            return self._textured(textures)
+        if len(textures) == 1 and textures[0].is_constant:
+            tinted = colors.values.to(self.dtype) * textures[0].image.flatten()
+            return self._interpolated(Attribute(tinted, colors.faces))
+        return self._textured(textures) * self._interpolated(colors)
 
     @cached_property
     def alpha(self) -> Tensor:  # [B, H, W, 1]
@@ -53,8 +58,8 @@ class SurfaceImages:
         return ops.interpolate_with_derivatives(values.to(self.dtype), faces, self.fragments)
 
     def surface(self) -> Surface:
-        glosses = [torch.stack([m.specular, m.shininess]) for m in self.mesh.materials]
-        specular, shininess = self._constant(glosses).split(1, -1)
+        glosses = [value for m in self.mesh.materials for value in (m.specular, m.shininess)]
+        specular, shininess = self._constant(torch.stack(glosses).view(-1, 2)).split(1, -1)
         position = ops.interpolate(self.mesh.vertices, self.mesh.faces, self.fragments)
         geometry = position, self.normal, self.to_camera
         return Surface(self.color, *geometry, specular, shininess, *self.uv, self.fragments.mask)
@@ -65,9 +70,9 @@ class SurfaceImages:
     def _interpolated(self, attribute: Attribute) -> Tensor:
         return ops.interpolate(attribute.values.to(self.dtype), attribute.faces, self.fragments)
 
-    def _constant(self, per_material: Sequence[Tensor]) -> Tensor:  # each [C] -> [B, H, W, C]
+    def _constant(self, per_material: Tensor) -> Tensor:  # [M, C] -> [B, H, W, C]
         faces = self.mesh.face_materials[:, None].expand(-1, 3)
-        return self._interpolated(Attribute(torch.stack(list(per_material)), faces))
+        return self._interpolated(Attribute(per_material, faces))
 
     def _textured(self, textures: Sequence[Texture | None]) -> Tensor:
         """Each pixel's lookup in its material's entry of `textures`. None stands for 1."""
@@ -83,9 +88,11 @@ class SurfaceImages:
                 constants.append(zeros)
                 layers = alike[texture.sampler, texture.bias]
                 layers.setdefault(texture, len(layers))
-        images = [self._constant(constants)] if any(c is not zeros for c in constants) else []
+        images = []
+        if any(constant is not zeros for constant in constants):
+            images.append(self._constant(torch.stack(constants)))
         for (sampler, bias), layers in alike.items():
-            array = ops.texture_array([ops.mip_pyramid(texture.image) for texture in layers])
+            array = ops.texture_array([texture.image for texture in layers])
             numbers = [-1 if texture is None else layers.get(texture, -1) for texture in textures]
             layer = self.per_pixel(self.mesh.by_material(numbers))
             images.append(

@@ -38,7 +38,7 @@ class TextureRenderer(nn.Module):
         self.shader, self.supersample, self.layers = shader, supersample, layers
 
     def forward(self, mesh: Mesh, cameras: Camera, *, normals: bool = False) -> Rendering:
-        merged = MergedMesh([mesh], [mesh.vertices])
+        merged = MergedMesh([mesh], mesh.vertices)
         options = DrawOptions(self.shader, self.layers, self.supersample, normals)
         cameras = drawing_cameras(cameras, options, merged.faces.device, merged.batched)
         return draw_mesh(merged, cameras, options)

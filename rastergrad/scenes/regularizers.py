@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from rastergrad import ops
-from rastergrad.render.mesh import Mesh, face_normals
+from rastergrad.render.mesh import Mesh
 
 # How closely `smooth_steps` solves its system. Any fixed approximation is as good a smoother.
 _SOLVE_TOLERANCE = 0.01
@@ -28,8 +28,8 @@ def normal_consistency_loss(mesh: Mesh) -> Tensor:
     shared = opposite >= 0
     # The face across each edge, wound like this one whatever its own order is.
     across = torch.stack([faces.roll(1, 1), faces.roll(-1, 1), opposite.clamp(min=0)], -1)
-    beside = face_normals(vertices, across.flatten(0, 1)).unflatten(-2, (-1, 3))
-    bend: Tensor = 1 - (face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
+    beside = ops.face_normals(vertices, across.flatten(0, 1)).unflatten(-2, (-1, 3))
+    bend: Tensor = 1 - (ops.face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
     return (bend * shared).sum() / shared.expand_as(bend).sum().clamp(min=1)
 
 

@@ -1,13 +1,11 @@
 """Scenes: named objects in their poses, with lights and a background."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
@@ -18,7 +16,7 @@ from rastergrad.render.merged_mesh import MergedMesh
 from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.render.parameters import as_floats, hold
 from rastergrad.render.point_cloud import PointCloud
-from rastergrad.render.pose import Pose, pose_matrices
+from rastergrad.render.pose import Pose, placed
 from rastergrad.render.rendering import Rendering, finished
 from rastergrad.render.texture_renderer import draw_mesh
 
@@ -98,8 +96,11 @@ class Scene(nn.Module):
     @property
     def bounds(self) -> Tensor:  # [2, 3] least and greatest corner, as posed
         with torch.no_grad():
-            placed = [points.reshape(-1, 3) for points in self._placed_points()]
-        return bounding_box(torch.cat(placed) if placed else torch.zeros(0, 3))
+            parts = [
+                placed([_points_of(getattr(self, name))], [pose]).reshape(-1, 3)
+                for name, pose in self.poses.items()
+            ]
+        return bounding_box(torch.cat(parts) if parts else torch.zeros(0, 3))
 
     def render(
         self,
@@ -129,45 +130,37 @@ class Scene(nn.Module):
         layers: int | None = None,
     ) -> Rendering:
         """`render`, under the name that wrappers such as `DistributedDataParallel` call."""
-        things, placed = [getattr(self, name) for name in self.names], self._placed_points()
-        if not things:
-            nothing = self._empty_mesh(cameras.focal.device)
-            things, placed = [nothing], [nothing.vertices]
-        channels = {thing.channels for thing in things}
+        (meshes, mesh_poses), (clouds, cloud_poses) = self._posed(Mesh), self._posed(PointCloud)
+        if not meshes and not clouds:
+            meshes, mesh_poses = [self._empty_mesh(cameras.focal.device)], [Pose()]
+        channels = {thing.channels for thing in meshes + clouds}
         if len(channels) > 1:
             raise ValueError(f"Scene: objects must have one channel count, got {sorted(channels)}")
         if shader is None and self.lights:
             shader = self._lit
         options = DrawOptions(shader, layers, supersample, normals, object_ids)
-        device = placed[0].device
-        split = sum(isinstance(thing, Mesh) for thing in things)
-        mesh = MergedMesh(things[:split], placed[:split]) if split else None
-        batched = [points for points in placed[split:] if points.dim() == 3]
-        fine = drawing_cameras(cameras, options, device, batched + (mesh.batched if mesh else []))
-        between = None
-        if things[split:]:
-            scales = [self.poses[name].scale for name in self.names[split:]]
-            cloud = MergedCloud(things[split:], placed[split:], scales, first_id=split)
-            between = partial(cloud.draw, fine, options)
-        if mesh:
-            image = draw_mesh(mesh, fine, options, between)
+        device, batched = _points_of((meshes or clouds)[0]).device, []
+        if meshes:
+            mesh = MergedMesh(meshes, placed([mesh.vertices for mesh in meshes], mesh_poses))
+            batched += mesh.batched
+        if clouds:
+            positions = placed([cloud.positions for cloud in clouds], cloud_poses)
+            batched += [positions] if positions.dim() == 3 else []
+        fine = drawing_cameras(cameras, options, device, batched)
+        if clouds:
+            cloud = MergedCloud(clouds, positions, cloud_poses, len(meshes), fine, options)
+        if meshes:
+            image = draw_mesh(mesh, fine, options, cloud.draw if clouds else None)
         else:
-            assert between is not None
-            image = finished(between(None, None), supersample)
+            image = finished(cloud.draw(None, None), supersample)
         if self.background is None:
             return image
         return image._replace(color=image.over(self._background(cameras.to(device), image.color)))
 
-    def _placed_points(self) -> list[Tensor]:
-        """Each object's vertices or positions in world space, in the order of `names`."""
-        names, device = self.names, self._device
-        if device is None:
-            return []
-        matrices = pose_matrices([self.poses[name] for name in names], device)
-        return [
-            ops.transform_points(matrix[None], _points_of(getattr(self, name)))[..., :3].squeeze(0)
-            for name, matrix in zip(names, matrices, strict=True)
-        ]
+    def _posed(self, kind: type) -> tuple[list[Any], list[Pose]]:
+        """The objects of one kind, and their poses."""
+        names = [name for name in self.poses if isinstance(self._modules[name], kind)]
+        return [self._modules[name] for name in names], [self.poses[name] for name in names]
 
     def _empty_mesh(self, device: torch.device) -> Mesh:
         """With the background's channels, and on its device."""

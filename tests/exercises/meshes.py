@@ -2,6 +2,8 @@ import torch
 from harness import soup
 
 from rastergrad import ops
+from rastergrad.ops.transforms import transform
+from rastergrad.ops.transforms.lenses import Frustum
 
 
 def rasterize(device, scale):
@@ -45,6 +47,36 @@ def transform_points(device, scale):
     return ops.transform_points, [torch.randn(2, 4, 4), torch.randn(5 * scale, 3)]
 
 
+def project_points(device, scale):
+    def call(matrices, points, focal, center):
+        return transform.project_points(matrices, points, focal, center, Frustum(5, 9, -0.1), True)
+
+    return call, [
+        torch.randn(2, 4, 4),
+        torch.randn(5 * scale, 3),
+        torch.rand(1, 2),
+        torch.rand(2, 2),
+    ]
+
+
+def place_points(device, scale):
+    owners = torch.randint(3, (40 * scale,)).sort().values.to(device)
+    poses = torch.randn(3, 4), torch.randn(3, 3), torch.rand(3)
+    return lambda *inputs: ops.place_points(*inputs, owners), [
+        torch.randn(2, 40 * scale, 3),
+        *poses,
+    ]
+
+
+def normals(device, scale):
+    faces = torch.rand(9 * scale, 6 * scale).argsort()[:, :3].contiguous().to(device)
+
+    def call(vertices):
+        return ops.face_normals(vertices, faces), ops.vertex_normals(vertices, faces)
+
+    return call, [torch.randn(2, 6 * scale, 3)]
+
+
 def sample_cube(device, scale):
     directions = torch.randn(1, 2 * scale, 7, 3)
     return ops.sample_cube, [
@@ -85,4 +117,7 @@ EXERCISES = [
     with_silhouette_gradients,
     antialias,
     transform_points,
+    project_points,
+    place_points,
+    normals,
 ]

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from rastergrad.ops.core.registration import shapes_only
+from rastergrad.ops.core.tape import STREAM, recording
 
 # For annotations: a tensor on the host, or None; its address inside the kernel.
 Pointer = tl.tensor
@@ -60,18 +61,30 @@ class Kernel:
         if device >= 0 and device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(programs, *arguments, **constants)
+            compiled = None
         elif device < 0 or low_bits % 16:
             self.launch_generic(programs, arguments, constants)
+            compiled = None
         # With aligned tensors, this is all that Triton compiles a kernel for.
         elif compiled := self.compiled.get(variant := (device, *dtypes, *constants.items())):
             stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled.run(
-                *(programs, 1, 1, stream, compiled.function, compiled.packed_metadata),
-                *(None, None, None),  # no hooks
-                *(*addresses, *arguments[len(addresses) :], *self.placeholders),
-            )
+            values = *addresses, *arguments[len(addresses) :]
+            compiled.run(*self.launcher_arguments(compiled, programs, stream, values))
         else:
-            self.compiled[variant] = self.launch_generic(programs, arguments, constants)
+            compiled = self.compiled[variant] = self.launch_generic(programs, arguments, constants)
+        if (recorder := recording.recorder) is not None:
+            if compiled is None:
+                recorder.give_up()
+            else:
+                values = self.launcher_arguments(compiled, programs, STREAM, arguments)
+                recorder.note_launch(compiled.run, values)
+
+    def launcher_arguments(
+        self, compiled: Any, programs: int, stream: object, arguments: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
+        grid, no_hooks = (programs, 1, 1), (None, None, None)
+        handles = stream, compiled.function, compiled.packed_metadata
+        return *grid, *handles, *no_hooks, *arguments, *self.placeholders
 
     def launch_generic(
         self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]

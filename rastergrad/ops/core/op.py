@@ -5,12 +5,14 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rastergrad.ops.core import checks, registration
+from rastergrad.ops.core.tape import recording
 
 Options = TypeVar("Options", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
@@ -34,8 +36,20 @@ def use_schedule(schedule: Schedule) -> Iterator[None]:
         _schedule = previous
 
 
-def schedule_is_forced() -> bool:
-    return _schedule != "auto"
+def schedule() -> Schedule:
+    return _schedule
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which kernels cannot serve."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class OpCall(NamedTuple):
+    op: "Op[Any]"
+    options: Any
+    inputs: Tensors
+    outputs: Tensors
 
 
 class Op(Generic[Options]):
@@ -80,14 +94,18 @@ class Op(Generic[Options]):
             in_float64 |= tensor.dtype == torch.float64
             differentiated |= tensor.requires_grad
         on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
-        if in_float64 or not on_kernels or torch._C._are_functorch_transforms_active():
+        if in_float64 or not on_kernels or is_transformed():
             return self.run_portable(options, inputs)
         dense = _contiguous(inputs)
         if torch.compiler.is_compiling():
             return registration.call(self.operator, options, dense)
         if differentiated and torch.is_grad_enabled():
-            return _apply(self, options, *dense)
-        return self.kernels.forward(options, *dense)
+            outputs = _apply(self, options, *dense)
+        else:
+            outputs = self.kernels.forward(options, *dense)
+        if recording.recorder is not None:
+            recording.recorder.op_calls.append(OpCall(self, options, dense, outputs))
+        return outputs
 
     @cached_property
     def kernels(self) -> Any:
@@ -108,18 +126,30 @@ class Op(Generic[Options]):
         with torch.autocast(inputs[0].device.type, enabled=False):
             return self.portable(options, *inputs)
 
+    def to_keep(
+        self, needed: Sequence[bool], inputs: Tensors, outputs: Tensors
+    ) -> tuple[Tensors, Any]:
+        """The tensors that backward needs, and what it must know of an input that it does not."""
+        saved = [*inputs, *(outputs[position] for position in self.keeps)]
+        if self.linear_in is None or not needed[self.linear_in] or sum(needed) > 1:
+            return saved, None
+        linear, saved[self.linear_in] = saved[self.linear_in], None
+        assert linear is not None
+        return saved, (linear.shape, linear.dtype, linear.device)
+
     def remember(
         self, ctx: Any, options: Options, needed: Sequence[bool], inputs: Tensors, outputs: Tensors
     ) -> None:
         """Store in an autograd context what `differentiate` needs."""
-        ctx.op, ctx.options, ctx.needed, ctx.stand_in = self, options, tuple(needed), None
-        saved = [*inputs, *(outputs[position] for position in self.keeps)]
-        if self.linear_in is not None and needed[self.linear_in] and sum(needed) == 1:
-            linear, saved[self.linear_in] = saved[self.linear_in], None
-            assert linear is not None
-            ctx.stand_in = linear.shape, linear.dtype, linear.device
+        ctx.op, ctx.options, ctx.needed = self, options, tuple(needed)
+        saved, ctx.stand_in = self.to_keep(needed, inputs, outputs)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
+
+    def differentiate(self, ctx: Any, grads: Tensors) -> Tensors:
+        if torch.is_grad_enabled() or all(grad is None for grad in grads):
+            return self.differentiate_portable(ctx, grads)
+        return self.run_backward(ctx.options, ctx.needed, *self.recall(ctx), grads)
 
     def recall(self, ctx: Any) -> tuple[Tensors, Tensors]:
         """The inputs and the kept outputs."""
@@ -181,11 +211,12 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        op = ctx.op
-        if torch.is_grad_enabled() or all(grad is None for grad in grads):
-            return None, None, *op.differentiate_portable(ctx, grads)
-        return None, None, *op.run_backward(ctx.options, ctx.needed, *op.recall(ctx), grads)
+        return None, None, *ctx.op.differentiate(ctx, grads)
 
 
-# `Function.apply` without its Python preamble, which serves only `torch.func`.
-_apply = super(torch.autograd.Function, _KernelFunction).apply
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+_apply = quick_apply(_KernelFunction)

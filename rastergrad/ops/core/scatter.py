@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.launch import Kernel, Pointer
+from rastergrad.ops.core.tiles import row_offsets
 
 # An element's largest term becomes this many units, which leaves room for 2³² terms.
 _UNITS = tl.constexpr(2.0**30)
@@ -34,15 +35,20 @@ def scatter_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> 
     Each sum is float32, has the shape of its entry in `like`, and is None where that is None.
     `launch` may be called twice, so its other stores must not accumulate.
     """
+    if torch.are_deterministic_algorithms_enabled():
+        return ordered_sums(launch, like)
+    sums = _zeros(like, torch.float32)
+    launch(*sums)
+    return sums
 
-    def zeros(dtype: torch.dtype) -> list[Tensor | None]:
-        return [t if t is None else t.new_zeros(t.shape, dtype=dtype) for t in like]
 
-    if not torch.are_deterministic_algorithms_enabled():
-        sums = zeros(torch.float32)
-        launch(*sums)
-        return sums
-    peaks = zeros(torch.int32)
+def _zeros(like: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None]:
+    return [t if t is None else t.new_zeros(t.shape, dtype=dtype) for t in like]
+
+
+def ordered_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """`scatter_sums` in the deterministic mode."""
+    peaks = _zeros(like, torch.int32)
     launch(*peaks)
     pairs = [p if p is None else torch.stack([p, torch.zeros_like(p)], -1).long() for p in peaks]
     launch(*pairs)
@@ -67,6 +73,15 @@ def scatter_add(target: Pointer, offsets: tl.tensor, values: tl.tensor, mask: tl
         peak = tl.load(pair, mask, other=0).to(tl.int32).to(tl.float32, bitcast=True)
         units = tl.where(peak > 0, values / peak * _UNITS, 0.0)
         tl.atomic_add(pair + 1, units.to(tl.int64), mask, sem="relaxed")
+
+
+@triton.jit
+def scatter_rows(
+    target: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    """Add `values` [N, lanes_for(COUNT)] to the rows `index` [N] of a [*, COUNT] target."""
+    offsets, mask = row_offsets(index, mask, COUNT)
+    scatter_add(target, offsets, values, mask)
 
 
 class Crowd(NamedTuple):

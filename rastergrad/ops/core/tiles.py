@@ -57,7 +57,7 @@ def pixel_tile(height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Tile:
     view = (band // down).to(tl.int64)
     row = band % down * rows + lane // TILE.columns
     column = tl.program_id(0) % across * TILE.columns + lane % TILE.columns
-    index = view * height * width + (row * width + column)
+    index = (view * height + row) * width + column
     return Tile(view, row, column, index, (row < height) & (column < width))
 
 

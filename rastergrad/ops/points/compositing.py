@@ -9,6 +9,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread, take
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
 
 Mode = Literal["alpha", "sum", "normalized"]
 
@@ -19,6 +20,7 @@ class Options(NamedTuple):
     mode: Mode
 
 
+@shortcut
 def composite(
     features: Tensor,  # [P, C] or [B, P, C]
     point: Tensor,  # [B, H, W, K] into the view's features, nearest first; negative where empty

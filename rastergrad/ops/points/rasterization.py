@@ -9,6 +9,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.points import coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Geometry
 
@@ -25,6 +26,7 @@ class PointFragments(NamedTuple):
         return self.point >= 0
 
 
+@shortcut
 def rasterize_points(
     clip: Tensor,  # [B, P, 4]
     radii: float | Tensor,  # or [P] or [B, P], in pixels

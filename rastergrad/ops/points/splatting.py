@@ -10,6 +10,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import even_slices, map_chunks, spread, take
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.points import compositing, coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Found, Geometry
 from rastergrad.ops.points.discs import Box, Disc
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     opacity: float  # of all points, unless there are `opacities`
 
 
+@shortcut
 def splat_points(
     clip: Tensor,  # [B, P, 4]
     radii: float | Tensor,  # or [P] or [B, P], in pixels

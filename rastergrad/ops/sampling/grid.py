@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
-from rastergrad.ops.core.op import Op, schedule_is_forced
+from rastergrad.ops.core.op import Op, schedule
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.sampling.grid_axes import locate_on_grid
 from rastergrad.ops.sampling.lookup import texels_along
 from rastergrad.ops.sampling.sampler import SUPPORT, Filter, Sampler, Wrap
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     channels_last: bool  # of the input and the result, in shape as in memory
 
 
+@shortcut
 def grid_sample(
     input: Tensor,  # [B, C, H, W] or [B, C, D, H, W]
     grid: Tensor,  # [B, Ho, Wo, 2] or [B, Do, Ho, Wo, 3]: x, y, z from -1 to 1, along W, H, D
@@ -65,7 +67,7 @@ def grid_sample(
 
 def _pytorch_serves(input: Tensor, grid: Tensor, sampler: Sampler) -> bool:
     """Whether PyTorch's CPU kernel, which beats the portable code, is right for this call."""
-    if not (input.is_cpu and grid.is_cpu) or schedule_is_forced():
+    if not (input.is_cpu and grid.is_cpu) or schedule() != "auto":
         return False
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False

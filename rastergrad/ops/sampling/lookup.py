@@ -8,10 +8,11 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, expand_runs, map_chunks, slices, spread, take
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.core.varying import Varying
-from rastergrad.ops.sampling import filters, footprints
+from rastergrad.ops.sampling import filters, footprints, pyramid
 from rastergrad.ops.sampling.footprints import Footprint
-from rastergrad.ops.sampling.pyramid import Pyramid, checked_level, mip_pyramid
+from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, SUPPORT, Sampler, Wrap
 from rastergrad.ops.sampling.texture_array import TextureArray
 
@@ -20,8 +21,12 @@ class Options(NamedTuple):
     sampler: Sampler
     channels: int
     bias: float
+    # Of the pyramid to build, if none is given. An autograd node for it would slow a small step.
+    levels: int
+    moves: bool  # the place of a lookup needs a gradient, which takes the pyramid to find
 
 
+@shortcut
 def sample_texture(
     texture: Tensor | Pyramid | TextureArray,  # [Ht, Wt, C] or [B, Ht, Wt, C]
     uv: Tensor,  # [B, H, W, 2]; (0, 0) is the top left corner
@@ -55,39 +60,34 @@ def sample_texture(
         checks.index_range_on_cpu(where, "layer", layer, texture.table.shape[0], lowest=-1)
         mask = layer if mask is None else layer.where(mask, -1)
     bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
-    texels, table, channels = checked_texture(where, texture, pixels[0])
-    options, levels = checked_options(where, sampler, bias, channels)
-    if table is None:
-        texels, table, _, _ = mip_pyramid(texels, levels)
-    (color,) = _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)
-    return color  # type: ignore[no-any-return]
+    moves = any(t is not None and t.requires_grad for t in (uv, uv_derivatives, bias_map))
+    options, texels, table = checked_lookup(where, texture, pixels[0], sampler, bias, moves)
+    return _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)[0]  # type: ignore[no-any-return]
 
 
-def checked_options(
-    where: str, sampler: Sampler, bias: float | Tensor, channels: int
-) -> tuple[Options, int | None]:
-    """The options, and how many levels the lookup can reach; None for all."""
-    sampler = sampler.checked(where)
-    constant_bias = 0.0 if isinstance(bias, Tensor) else float(bias)
-    if sampler.footprint != "point":
-        return Options(sampler, channels, constant_bias), None
-    finest_only = not isinstance(bias, Tensor) and bias <= 0
-    sampler = sampler._replace(anisotropy=1, blend_levels=sampler.blend_levels and not finest_only)
-    return Options(sampler, channels, constant_bias), 1 if finest_only else None
-
-
-def checked_texture(
-    where: str, texture: Tensor | Pyramid | TextureArray, batch: int
-) -> tuple[Tensor, Tensor | None, int]:
-    """An image [1 or B, H, W, C] and None, or packed texels and their table; and the channels."""
+def checked_lookup(
+    where: str,
+    texture: Tensor | Pyramid | TextureArray,
+    batch: int,
+    sampler: Sampler,
+    bias: float | Tensor,
+    moves: bool,
+) -> tuple[Options, Tensor, Tensor | None]:
+    """The options; and an image [1 or B, H, W, C] and None, or packed texels and their table."""
+    sampler, finest_only = sampler.checked(where), False
+    if sampler.footprint == "point":
+        finest_only = not isinstance(bias, Tensor) and bias <= 0
+        blend_levels = sampler.blend_levels and not finest_only
+        sampler = sampler._replace(anisotropy=1, blend_levels=blend_levels)
     if isinstance(texture, Pyramid | TextureArray):
-        values, table, channels = texture.texels, texture.table, texture.channels
+        values, table, channels, levels = texture.texels, texture.table, texture.channels, 0
     else:
-        values, table = checked_level(where, texture), None
-        channels = values.shape[3]
+        values, table = pyramid.checked_level(where, texture), None
+        channels, levels = values.shape[3], pyramid.level_count(values, 1 if finest_only else None)
     if values.shape[0] not in (1, batch):
         raise ValueError(f"{where}: texture's batch must be 1 or {batch}, got {values.shape[0]}")
-    return values, table, channels
+    constant_bias = 0.0 if isinstance(bias, Tensor) else float(bias)
+    return Options(sampler, channels, constant_bias, levels, moves), values, table
 
 
 class _Query(NamedTuple):
@@ -102,13 +102,15 @@ class _Query(NamedTuple):
 
 def portable(
     options: Options,
-    texels: Tensor,
-    table: Tensor,
+    texels: Tensor,  # an image, if there is no table
+    table: Tensor | None,
     uv: Tensor,
     derivatives: Tensor | None,
     bias: Tensor | None,
     layer: Tensor | None,  # or a mask
 ) -> tuple[Tensor]:
+    if table is None:
+        texels, table = pyramid.portable(pyramid.Options(options.levels), texels)
     dtype = torch.promote_types(texels.dtype, uv.dtype)
     image = uv[..., 0]
     index = torch.arange(image.numel(), device=uv.device)
@@ -195,4 +197,4 @@ def texels_along(
     return filters.wrap_index(index, size, wrap, sampler), weight
 
 
-_lookup = Op("sample_texture", Options, portable, f"{__name__}_kernels", linear_in=0)
+_lookup = Op("sample_texture", Options, portable, f"{__name__}_kernels", keeps=(1, 2), linear_in=0)

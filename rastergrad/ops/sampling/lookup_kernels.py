@@ -22,6 +22,7 @@ from rastergrad.ops.core.tiles import (
     tiling,
 )
 from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.sampling import pyramid, pyramid_kernels
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     gather,
@@ -34,11 +35,14 @@ from rastergrad.ops.sampling.lookup import Options
 from rastergrad.ops.sampling.transpose_kernels import scatter
 
 
-def forward(options: Options, texels: Tensor, table: Tensor, uv: Tensor, *maps: Tensor) -> Tensors:
+def forward(
+    options: Options, texture: Tensor, given_table: Tensor | None, uv: Tensor, *maps: Tensor
+) -> Tensors:
+    texels, table, kept = mipmaps_for_forward(options, texture, given_table)
     color = uv.new_empty(*uv.shape[:3], options.channels)
     programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=True)
     _lookup(programs, color, texels, table, uv, *maps, table.shape[0], *scalars, **constants)
-    return (color,)
+    return color, *kept
 
 
 def backward(
@@ -48,17 +52,50 @@ def backward(
     kept: Tensors,
     grads: Tensors,
 ) -> Tensors:
-    texels, table, uv, *_ = inputs
-    grad_maps = [empty_if(needed[position], inputs[position]) for position in (2, 3, 4)]
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=False)
+    texture, given_table, *maps = inputs
+    texels, table = mipmaps_for_backward(options, texture, given_table, kept)
+    grad_maps = list(map(empty_if, needed[2:5], maps))
+    programs, scalars, constants = layout(options, texels, table, maps[0].shape[:3], gathers=False)
     (grad_texels,) = launch_scatter(
         _lookup_backward,
         programs,
         [texels if needed[0] else None],
-        *(*grad_maps, grads[0], *inputs, table.shape[0], *scalars),
+        *(*grad_maps, grads[0], texels, table, *maps, table.shape[0], *scalars),
         **constants,
     )
-    return grad_texels, None, *grad_maps
+    return texture_gradient(options, texture, table, grad_texels), None, *grad_maps
+
+
+def mipmaps_for_forward(
+    options: Options, texture: Tensor, table: Tensor | None
+) -> tuple[Tensor, Tensor, Tensors]:
+    """Packed texels and their table, and the two things to keep for `mipmaps_for_backward`."""
+    if table is not None:
+        return texture, table, (None, None)
+    texels, table = pyramid_kernels.forward(pyramid.Options(options.levels), texture)
+    return texels, table, (texels if options.moves else None, table)
+
+
+def mipmaps_for_backward(
+    options: Options, texture: Tensor, given_table: Tensor | None, kept: Tensors
+) -> tuple[Tensor, Tensor]:
+    if given_table is not None:
+        return texture, given_table
+    texels, table = kept
+    assert table is not None
+    if texels is None:
+        texels = pyramid_kernels.stand_in(pyramid.Options(options.levels), texture)
+    return texels, table
+
+
+def texture_gradient(
+    options: Options, texture: Tensor, table: Tensor, grad_texels: Tensor | None
+) -> Tensor | None:
+    """From the gradient of the packed texels."""
+    if grad_texels is None or options.levels == 0:
+        return grad_texels
+    levels = pyramid.Options(options.levels)
+    return pyramid_kernels.backward(levels, [True], [texture], [table], [grad_texels])[0]
 
 
 def layout(

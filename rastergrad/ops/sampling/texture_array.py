@@ -1,14 +1,14 @@
 """Several textures in one buffer, so that one lookup can read another at each pixel."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.sampling.pyramid import MAX_TEXELS, Pyramid
+from rastergrad.ops.sampling.pyramid import MAX_TEXELS, Pyramid, mip_pyramid
 
 
 class TextureArray(NamedTuple):
@@ -19,20 +19,41 @@ class TextureArray(NamedTuple):
     channels: int
 
 
-def texture_array(pyramids: Sequence[Pyramid]) -> TextureArray:
-    """Join pyramids of any sizes with one channel count. Differentiable."""
+def texture_array(textures: Sequence[Tensor | Pyramid]) -> TextureArray:
+    """Join textures [H, W, C] or [B, H, W, C], or their pyramids, of any sizes. Differentiable."""
     where = "texture_array"
-    channels = {pyramid.channels for pyramid in pyramids}
+    # Images of one size share the launches that build their pyramids.
+    alike: dict[object, list[int]] = {}
+    for layer, texture in enumerate(textures):
+        is_image = isinstance(texture, Tensor) and texture.dim() == 3
+        alike.setdefault(texture.shape if is_image else layer, []).append(layer)  # type: ignore[union-attr]
+    groups = [_in_one_row([textures[layer] for layer in layers]) for layers in alike.values()]
+    channels = {group.channels for group in groups}
     if len(channels) != 1:
-        raise ValueError(f"{where}: pyramids must have one channel count, got {sorted(channels)}")
-    batch = checks.batch(where, **{f"pyramid {i}": p.texels for i, p in enumerate(pyramids)})
-    level_count = max(pyramid.table.shape[0] for pyramid in pyramids)
-    tables, first_texel = [], 0
-    for texels, table, _, _ in pyramids:
-        table = torch.cat([table, table[-1:].expand(level_count - table.shape[0], -1)])
-        tables.append(table + F.pad(table.new_full((1,), first_texel), (0, 3)))
+        raise ValueError(f"{where}: textures must have one channel count, got {sorted(channels)}")
+    batch = checks.batch(where, **{f"texture {i}": g.texels for i, g in enumerate(groups)})
+    if sum(group.texels.shape[1] for group in groups) > MAX_TEXELS:
+        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got more")
+    if len(groups) == 1:
+        return groups[0]
+    level_count, first_texel = max(group.table.shape[1] for group in groups), 0
+    tables: dict[int, Tensor] = {}
+    for layers, (texels, table, _) in zip(alike.values(), groups, strict=True):
+        table = torch.cat([table, table[:, -1:].expand(-1, level_count - table.shape[1], -1)], 1)
+        table[..., 0] += first_texel
+        tables.update(zip(layers, table.unbind(), strict=True))
         first_texel += texels.shape[1]
-        if first_texel > MAX_TEXELS:
-            raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got more")
-    texels = torch.cat([pyramid.texels.expand(batch, -1, -1) for pyramid in pyramids], 1)
-    return TextureArray(texels, torch.stack(tables), channels.pop())
+    texels = torch.cat([group.texels.expand(batch, -1, -1) for group in groups], 1)
+    table = torch.stack([tables[layer] for layer in range(len(textures))])
+    return TextureArray(texels, table, channels.pop())
+
+
+def _in_one_row(textures: Sequence[Any]) -> TextureArray:
+    """One texture or pyramid, or several images of one size."""
+    if len(textures) == 1:
+        built = textures[0] if isinstance(textures[0], Pyramid) else mip_pyramid(textures[0])
+        return TextureArray(built.texels, built.table[None], built.channels)
+    texels, table, _, channels = mip_pyramid(torch.stack(list(textures)))
+    firsts = torch.arange(len(textures), dtype=table.dtype, device=table.device) * texels.shape[1]
+    table = table + F.pad(firsts[:, None, None], (0, 3))
+    return TextureArray(texels.flatten(0, 1)[None], table, channels)

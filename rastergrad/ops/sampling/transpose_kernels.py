@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from rastergrad.ops.core.launch import Pointer
-from rastergrad.ops.core.scatter import merge_neighbours, scatter_add
-from rastergrad.ops.core.tiles import row_offsets
+from rastergrad.ops.core.scatter import merge_neighbours, scatter_rows
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     Query,
@@ -83,8 +82,7 @@ def _add(
     if MERGE:
         texel, terms = merge_neighbours(texel, terms, 2)
         texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
-    offsets, mask = row_offsets(mipmaps.first_texel + texel, texel >= 0, PADDED)
-    scatter_add(target, offsets, terms, mask)
+    scatter_rows(target, mipmaps.first_texel + texel, terms, texel >= 0, PADDED)
 
 
 @triton.jit

@@ -1,1 +1,1 @@
-"""Transforms: points through 4×4 matrices."""
+"""Transforms: points from one space to another."""

@@ -1,24 +1,30 @@
 """Point transforms on CUDA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, kernel
+from rastergrad.ops.core.binder import for_triton
+from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
 from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.core.row_blocks import block_programs, load_finite, own_block
 from rastergrad.ops.core.scatter import launch_scatter, scatter_add
-from rastergrad.ops.core.tiles import load_rows, store_rows
+from rastergrad.ops.core.tiles import load_rows, stack4, store_rows, unstack4
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.transforms import lenses as lens_formulas
+from rastergrad.ops.transforms.lenses import Frustum, Homogeneous, Lens
 from rastergrad.ops.transforms.transform import Options
 
-BLOCK = tl.constexpr(512)
+lenses = for_triton(lens_formulas)
 
 
-def forward(options: Options, matrices: Tensor, points: Tensor) -> Tensors:
-    result = points.new_empty(options.batch, points.shape[1], 4)
-    programs = options.batch * blocks(points.shape[1], BLOCK.value)
-    _transform(programs, result, matrices, points, *_sizes(matrices, points))
+def forward(options: Options, *inputs: Tensor) -> Tensors:
+    result = inputs[1].new_empty(options.batch, inputs[1].shape[1], 4)
+    programs, arguments = _layout(options, inputs)
+    _transform(programs, result, *arguments, PERSPECTIVE=options.perspective)
     return (result,)
 
 
@@ -29,39 +35,36 @@ def backward(
     kept: Tensors,
     grads: Tensors,
 ) -> Tensors:
-    matrices, points = inputs
+    programs, arguments = _layout(options, inputs)
     return launch_scatter(
         _transform_backward,
-        options.batch * blocks(points.shape[1], BLOCK.value),
+        programs,
         [tensor if need else None for tensor, need in zip(inputs, needed, strict=True)],
-        *(grads[0], matrices, points, *_sizes(matrices, points)),
+        *(grads[0], *arguments),
+        PERSPECTIVE=options.perspective,
     )
 
 
-def _sizes(matrices: Tensor, points: Tensor) -> tuple[int, int, int]:
-    return batch_stride(matrices), batch_stride(points), points.shape[1]
+def _layout(options: Options, inputs: Sequence[Tensor]) -> tuple[int, tuple[Any, ...]]:
+    count = inputs[1].shape[1]
+    arguments = *inputs, *map(batch_stride, inputs), count, *options.frustum
+    return block_programs(options.batch, count), arguments
 
 
 @triton.jit
-def _own_points(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The program's view, and its points' indices."""
-    per_view = tl.cdiv(count, BLOCK)
-    view = (tl.program_id(0) // per_view).to(tl.int64)
-    return view, tl.program_id(0) % per_view * BLOCK + tl.arange(0, BLOCK)
+def _column(matrix: Pointer, column: tl.constexpr) -> tl.tensor:  # [1, 4]
+    return tl.load(matrix + tl.arange(0, 4) * 4 + column)[None, :]
 
 
 @triton.jit
-def _load_points(points: Pointer, row: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    """x, y, z, and whether they are finite, each [N, 1]."""
-    at, mask = (points + row * 3)[:, None], mask[:, None]
-    x, y, z = tl.load(at, mask, 0.0), tl.load(at + 1, mask, 0.0), tl.load(at + 2, mask, 0.0)
-    return x, y, z, mask & (x * 0 + y * 0 + z * 0 == 0)
+def _product(matrix: Pointer, point: Vector) -> tl.tensor:  # [N, 4]
+    total = point.x[:, None] * _column(matrix, 0) + point.y[:, None] * _column(matrix, 1)
+    return total + point.z[:, None] * _column(matrix, 2) + _column(matrix, 3)
 
 
 @triton.jit
-def _column(view: tl.tensor, matrix_stride: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    """The offsets [4] of a column of the view's matrix."""
-    return (view * matrix_stride + tl.arange(0, 4)) * 4 + column
+def _load_lens(focal: Pointer, center: Pointer) -> Lens:
+    return Lens(tl.load(focal), tl.load(focal + 1), tl.load(center), tl.load(center + 1))
 
 
 @kernel
@@ -69,41 +72,68 @@ def _transform(
     result: Pointer,
     matrices: Pointer,
     points: Pointer,
+    focal: Pointer,
+    center: Pointer,
     matrix_stride: tl.int32,
     point_stride: tl.int32,
+    focal_stride: tl.int32,
+    center_stride: tl.int32,
     count: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    z_scale: tl.float32,
+    PERSPECTIVE: tl.constexpr,
 ) -> None:
-    view, index = _own_points(count)
-    point = _load_points(points, view * point_stride + index, index < count)
-    total = tl.zeros([BLOCK, 4], tl.float32)
-    for axis in tl.static_range(3):
-        total += point[axis] * tl.load(matrices + _column(view, matrix_stride, axis))[None, :]
-    total += tl.load(matrices + _column(view, matrix_stride, 3))[None, :]
-    store_rows(
-        result, view * count + index, tl.where(point[3], total, float("nan")), index < count, 4
-    )
+    view, index, row, exists = own_block(count)
+    point, finite = load_finite(points, view * point_stride + index, exists)
+    moved = _product(matrices + view * matrix_stride * 4, point)
+    if focal is not None:
+        lens = _load_lens(focal + view * focal_stride, center + view * center_stride)
+        frustum = Frustum(height, width, z_scale)
+        moved = stack4(*lenses.to_clip(Homogeneous(*unstack4(moved)), lens, frustum, PERSPECTIVE))
+    store_rows(result, row, tl.where(finite[:, None], moved, float("nan")), exists, 4)
 
 
 @kernel
 def _transform_backward(
     grad_matrices: Pointer,
     grad_points: Pointer,
+    grad_focal: Pointer,
+    grad_center: Pointer,
     grad_result: Pointer,
     matrices: Pointer,
     points: Pointer,
+    focal: Pointer,
+    center: Pointer,
     matrix_stride: tl.int32,
     point_stride: tl.int32,
+    focal_stride: tl.int32,
+    center_stride: tl.int32,
     count: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    z_scale: tl.float32,
+    PERSPECTIVE: tl.constexpr,
 ) -> None:
-    view, index = _own_points(count)
-    row = view * point_stride + index
-    point = _load_points(points, row, index < count)
-    grad = tl.where(point[3], load_rows(grad_result, view * count + index, index < count, 4), 0.0)
+    view, index, row, exists = own_block(count)
+    point, finite = load_finite(points, view * point_stride + index, exists)
+    grad = load_rows(grad_result, row, finite, 4)
+    first, four = view * matrix_stride * 4, tl.arange(0, 4)
+    if focal is not None:
+        lens = _load_lens(focal + view * focal_stride, center + view * center_stride)
+        grad_moved, grad_lens = lenses.to_clip_vjp(
+            Homogeneous(*unstack4(_product(matrices + first, point))),
+            *(lens, Frustum(height, width, z_scale), PERSPECTIVE, Homogeneous(*unstack4(grad))),
+        )
+        grad, lens_sums = stack4(*grad_moved), tl.sum(stack4(*grad_lens), 0)
+        if grad_focal is not None:
+            scatter_add(grad_focal, view * focal_stride + four, lens_sums, four < 2)
+        if grad_center is not None:
+            scatter_add(grad_center, view * center_stride + four - 2, lens_sums, four >= 2)
     for axis in tl.static_range(4):
-        column = _column(view, matrix_stride, axis)
         if grad_matrices is not None:
-            terms = tl.where(point[3], grad * point[axis], 0.0) if axis < 3 else grad
-            scatter_add(grad_matrices, column, tl.sum(terms, 0), column >= 0)
+            terms = grad * point[axis % 3][:, None] if axis < 3 else grad
+            scatter_add(grad_matrices, first + four * 4 + axis, tl.sum(terms, 0), four >= 0)
         if grad_points is not None and axis < 3:
-            along = tl.sum(grad * tl.load(matrices + column)[None, :], 1)
-            scatter_add(grad_points, row * 3 + axis, along, index < count)
+            along = tl.sum(grad * _column(matrices + first, axis), 1)
+            scatter_add(grad_points, (view * point_stride + index) * 3 + axis, along, finite)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     pass
 
 
+@shortcut
 def antialias(
     color: Tensor,  # [B, H, W, C]
     clip: Tensor,  # [B, V, 4]

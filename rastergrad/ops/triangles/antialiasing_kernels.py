@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, empty_if, kernel
+from rastergrad.ops.core.launch import Pointer, batch_stride, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.core.row_blocks import block_programs, own_block
 from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import (
     Tile,
@@ -45,13 +46,11 @@ from rastergrad.ops.triangles.coverage import Corner
 
 barycentric, boundaries = for_triton(barycentric_formulas), for_triton(boundary_formulas)
 
-FACE_BLOCK = tl.constexpr(128)
-
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
     color, clip, faces, opposite, _, _ = inputs
     marks = clip.new_empty(clip.shape[0], faces.shape[1], dtype=torch.int8)
-    programs = clip.shape[0] * blocks(faces.shape[1], FACE_BLOCK.value)
+    programs = block_programs(clip.shape[0], faces.shape[1])
     _mark_silhouettes(programs, marks, clip, faces, opposite, *indexed_sizes(clip, faces))
     result = clip.new_empty(color.shape)
     programs, arguments, constants = _layout(inputs, marks)
@@ -113,17 +112,14 @@ def _mark_silhouettes(
     vertex_stride: tl.int32,
 ) -> None:
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    per_view = tl.cdiv(face_count, FACE_BLOCK)
-    view = (tl.program_id(0) // per_view).to(tl.int64)
-    face = tl.program_id(0) % per_view * FACE_BLOCK + tl.arange(0, FACE_BLOCK)
-    exists = face < face_count
+    view, face, row, exists = own_block(face_count)
     a, b, c = load_clip(clip, corner_rows(mesh, view, tl.where(exists, face, -1)))
     opposite += 3 * face.to(tl.int64)
     far_a, open_a = _far_vertex(clip, mesh, view, opposite, exists)
     far_b, open_b = _far_vertex(clip, mesh, view, opposite + 1, exists)
     far_c, open_c = _far_vertex(clip, mesh, view, opposite + 2, exists)
     bits = boundaries.silhouette_bits(a, b, c, far_a, far_b, far_c, open_a, open_b, open_c)
-    tl.store(marks + view * face_count + face, bits, exists)
+    tl.store(marks + row, bits, exists)
 
 
 class Frame(NamedTuple):

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import elect, pool, scatter_add
-from rastergrad.ops.core.tiles import load_rows, row_offsets, stack4, unstack4
+from rastergrad.ops.core.scatter import elect, pool, scatter_rows
+from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
 from rastergrad.ops.triangles.coverage import Corner
 
 
@@ -88,22 +88,14 @@ def scatter_corners(
     face = tl.where(rows.valid, rows.face, -1)
     crowd = elect(rows.valid & (face == tl.max(face)))
     mask = rows.valid & ~crowd.relieved
-    _scatter_rows(target, rows.a, pool(a, crowd), mask, CHANNELS)
-    _scatter_rows(target, rows.b, pool(b, crowd), mask, CHANNELS)
-    _scatter_rows(target, rows.c, pool(c, crowd), mask, CHANNELS)
+    scatter_rows(target, rows.a, pool(a, crowd), mask, CHANNELS)
+    scatter_rows(target, rows.b, pool(b, crowd), mask, CHANNELS)
+    scatter_rows(target, rows.c, pool(c, crowd), mask, CHANNELS)
 
 
 @triton.jit
 def scatter_clip(target: Pointer, rows: Rows, a: Corner, b: Corner, c: Corner) -> None:
     scatter_corners(target, rows, stack4(*a), stack4(*b), stack4(*c), 4)
-
-
-@triton.jit
-def _scatter_rows(
-    target: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr
-) -> None:
-    offsets, mask = row_offsets(index, mask, CHANNELS)
-    scatter_add(target, offsets, values, mask)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.triangles import barycentric
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
@@ -19,6 +20,7 @@ class Options(NamedTuple):
     pass
 
 
+@shortcut
 def interpolate(
     values: Tensor,  # [V, C] or [B, V, C]
     faces: Tensor,  # [F, 3] or [B, F, 3] into `values`; the rasterized faces, in the same order
@@ -28,6 +30,7 @@ def interpolate(
     return _checked_call("interpolate", values, faces, fragments, None)[0]
 
 
+@shortcut
 def interpolate_with_derivatives(
     values: Tensor, faces: Tensor, fragments: Fragments | PackedFragments
 ) -> tuple[Tensor, Tensor]:  # [B, H, W, C], [B, H, W, C, 2]

@@ -9,6 +9,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks, xp
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric, visibility
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, Fragments, PackedFragments, pack
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     packed: bool = False
 
 
+@shortcut
 def rasterize(
     clip: Tensor,  # [B, V, 4]
     faces: Tensor,  # [F, 3] or [B, F, 3]

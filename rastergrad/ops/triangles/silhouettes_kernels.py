@@ -69,7 +69,7 @@ def add_boundary_gradients(
     grad_clip: Tensor | None,
     grad_positions: Tensor | None,
     grad: Tensor | None,
-    image: Tensor,
+    image: Tensor | None,  # None stands for 1 wherever there is a face
     face: Tensor,
     in_front: Tensor | None,
     clip: Tensor,
@@ -77,7 +77,7 @@ def add_boundary_gradients(
 ) -> None:
     if grad is None or (grad_clip is None and grad_positions is None):
         return
-    (batch, height, width), channels = face.shape, math.prod(image.shape[3:])
+    (batch, height, width), channels = face.shape, math.prod(grad.shape[3:])
     programs, tile = tiling(batch, height, width, channels)
     _boundary_gradients(
         programs,
@@ -156,8 +156,11 @@ def _boundary_gradients(
             # Most boundaries lie between adjacent faces, and do not move.
             paired &= (by_x != 0) | (by_y != 0) | (by_z != 0)
             if any_lane(paired):
-                jump = load_rows(image, tile.index, paired, CHANNELS)
-                jump -= load_rows(image, other.index, paired, CHANNELS)
+                if image is None:
+                    jump = (other_face < 0).to(tl.float32)[:, None]
+                else:
+                    jump = load_rows(image, tile.index, paired, CHANNELS)
+                    jump -= load_rows(image, other.index, paired, CHANNELS)
                 grad = _finite(load_rows(grad_image, tile.index, paired, CHANNELS))
                 grad += _finite(load_rows(grad_image, other.index, paired, CHANNELS))
                 pull = 0.5 * tl.sum(_finite(jump) * grad, 1)

@@ -9,7 +9,8 @@ from rastergrad.ops.core import checks
 from rastergrad.ops.core import linear_depth as formulas
 from rastergrad.ops.core.linear_depth import LinearDepth
 from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.sampling import lookup, pyramid
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, rasterization, visibility
@@ -27,13 +28,11 @@ class TexturedImage(NamedTuple):
 class Options(NamedTuple):
     visibility: Visibility
     lookup: lookup.Options
-    # The op builds its own pyramid, since each further autograd node slows a small step.
-    pyramid: pyramid.Options
     linear_depth: LinearDepth  # none if its scale is 0
     silhouettes: bool
-    moves: bool  # `clip` or `uv` needs a gradient, which takes the pyramid to find
 
 
+@shortcut
 def rasterize_textured(
     clip: Tensor,  # [B, V, 4]
     faces: Tensor,  # [F, 3] or [B, F, 3]
@@ -65,12 +64,10 @@ def rasterize_textured(
         where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
     )
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
-    texture, table, channels = lookup.checked_texture(where, texture, batch)
-    filtering, most_levels = lookup.checked_options(where, sampler, bias, channels)
-    levels = pyramid.Options(pyramid.level_count(texture, most_levels) if table is None else 0)
     moves = clip.requires_grad or uv.requires_grad
+    filtering, texture, table = lookup.checked_lookup(where, texture, batch, sampler, bias, moves)
     unit = linear_depth or LinearDepth(0.0, False)
-    options = Options(seen, filtering, levels, unit, silhouettes and clip.requires_grad, moves)
+    options = Options(seen, filtering, unit, silhouettes and clip.requires_grad)
     color, alpha, depth, face, *_ = _rasterize_textured(
         options, texture, table, uv, uv_faces, *geometry
     )
@@ -87,9 +84,6 @@ def portable(
     uv_faces: Tensor,
     *geometry: Tensor,
 ) -> Tensors:
-    texels = texture
-    if table is None:
-        texels, table = pyramid.portable(options.pyramid, texture)
     face, weights, depth, slopes = rasterization.portable(
         rasterization.Options(options.visibility, derivatives=True), *geometry, None
     )
@@ -98,7 +92,7 @@ def portable(
     )
     covered = face >= 0
     (color,) = lookup.portable(
-        options.lookup, texels, table, image_uv, uv_derivatives, None, covered
+        options.lookup, texture, table, image_uv, uv_derivatives, None, covered
     )
     alpha = covered[..., None].to(color.dtype)
     if options.linear_depth.scale:

@@ -26,7 +26,7 @@ from rastergrad.ops.core.tiles import (
     store_rows,
 )
 from rastergrad.ops.core.varying import Varying
-from rastergrad.ops.sampling import pyramid_kernels
+from rastergrad.ops.sampling import lookup_kernels as lookup
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     gather,
@@ -34,7 +34,6 @@ from rastergrad.ops.sampling.filter_kernels import (
     query_vjp,
     where_needed,
 )
-from rastergrad.ops.sampling.lookup_kernels import layout
 from rastergrad.ops.sampling.transpose_kernels import scatter
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles import silhouettes
@@ -59,18 +58,16 @@ from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visib
 barycentric, depths = for_triton(barycentric_formulas), for_triton(depth_formulas)
 
 
-def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Tensor) -> Tensors:
-    seen, texels, clip = options.visibility, texture, inputs[2]
+def forward(options: Options, texture: Tensor, given_table: Tensor, *inputs: Tensor) -> Tensors:
+    seen, clip = options.visibility, inputs[2]
     keys = find_visible(seen, Geometry(*inputs[2:]))
-    is_built = table is None
-    if table is None:
-        texels, table = pyramid_kernels.forward(options.pyramid, texture)
+    texels, table, mipmaps = lookup.mipmaps_for_forward(options.lookup, texture, given_table)
     shape = seen.batch, seen.height, seen.width
     color, alpha = clip.new_empty(*shape, options.lookup.channels), clip.new_empty(*shape, 1)
     outputs = color, alpha, clip.new_empty(shape), clip.new_empty(shape, dtype=torch.int32)
     # Backward gets copies of its own, so that the caller may edit the images in place.
     color_copy = empty_if(options.silhouettes, color)
-    depth_copy = empty_if(options.moves, outputs[2])
+    depth_copy = empty_if(options.lookup.moves, outputs[2])
     programs, arguments, constants = _layout(options, texels, table, *inputs[:4], gathers=True)
     scale, reciprocal = options.linear_depth
     _shade(
@@ -80,8 +77,7 @@ def forward(options: Options, texture: Tensor, table: Tensor | None, *inputs: Te
         TIE=seen.tie,
         **constants,
     )
-    kept_texels = texels if is_built and options.moves else None
-    return *outputs, table if is_built else None, kept_texels, color_copy, depth_copy
+    return *outputs, color_copy, depth_copy, *mipmaps
 
 
 def backward(
@@ -92,21 +88,16 @@ def backward(
     grads: Tensors,
 ) -> Tensors:
     texture, given_table, uv, uv_faces, clip, faces = inputs[:6]
-    (face, table, texels, color, depth), (grad_color, grad_alpha, grad_depth) = kept, grads[:3]
-    if given_table is not None:
-        texels, table = texture, given_table
-    elif texels is None:
-        texels = pyramid_kernels.stand_in(options.pyramid, texture)
+    (face, color, depth, *mipmaps), (grad_color, grad_alpha, grad_depth) = kept, grads[:3]
+    texels, table = lookup.mipmaps_for_backward(options.lookup, texture, given_table, mipmaps)
     programs, arguments, constants = _layout(
         options, texels, table, uv, uv_faces, clip, faces, gathers=False
     )
 
-    grad_z = grad_depth if options.moves else None
+    grad_z = grad_depth if options.lookup.moves else None
     if grad_z is not None and options.linear_depth.scale:
         grad_z = depth_formulas.linear_depth_vjp(depth, *options.linear_depth, grad_z)
-    images = [(color, grad_color)] if options.silhouettes else []
-    if options.silhouettes and grad_alpha is not None:
-        images.append(((face >= 0).float(), grad_alpha))
+    images = [(color, grad_color), (None, grad_alpha)] if options.silhouettes else []
     if options.silhouettes and grad_depth is not None:
         images.append((depth.where(face >= 0, torch.inf), grad_depth))
 
@@ -117,14 +108,11 @@ def backward(
                 silhouettes.Options(), targets[2], None, grad, image, face, None, clip, faces
             )
 
-    grad_texture, grad_uv, grad_clip = scatter_sums(
+    grad_texels, grad_uv, grad_clip = scatter_sums(
         launch,
         [t if need else None for t, need in zip((texels, uv, clip), needed[::2], strict=False)],
     )
-    if grad_texture is not None and given_table is None:
-        (grad_texture,) = pyramid_kernels.backward(
-            options.pyramid, [True], [texture], [table], [grad_texture]
-        )
+    grad_texture = lookup.texture_gradient(options.lookup, texture, table, grad_texels)
     return grad_texture, None, grad_uv, None, grad_clip
 
 
@@ -132,7 +120,7 @@ def _layout(
     options: Options, *inputs: Tensor, gathers: bool
 ) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
     texels, table, uv, uv_faces, clip, faces = inputs
-    programs, scalars, constants = layout(
+    programs, scalars, constants = lookup.layout(
         options.lookup, texels, table, options.visibility[:3], gathers
     )
     sizes = *indexed_sizes(clip, faces), *indexed_sizes(uv, uv_faces)[1:]

@@ -1,0 +1,166 @@
+"""Records the allocations and launches of some host code, to repeat them without that code."""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Host code that calls any other PyTorch function cannot be taped.
+_ALLOCATIONS = {"new_empty", "new_zeros", "new_full", "new_empty_strided", "empty_strided"}
+_VIEWS = {
+    *("__getitem__", "contiguous", "detach", "expand", "flatten", "narrow", "reshape", "resize_"),
+    *("unflatten", "view", "bool", "float", "to"),
+}
+_METADATA = {
+    *("__get__", "__len__", "data_ptr", "dim", "get_device", "is_contiguous", "is_floating_point"),
+    *("element_size", "numel", "stride"),
+}
+
+# On the current device, as `torch.compile`'s code allocates: in a third of `torch.empty`'s time.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+Layout = tuple[Sequence[int], Sequence[int]]  # shape and strides
+
+
+class Tape(NamedTuple):
+    """A slot is a position among the given tensors, followed by the allocated ones."""
+
+    device: int
+    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
+    filled: list[tuple[int, float]]  # slots, and their first value
+    trimmed: list[tuple[int, Layout]]  # results that use only a part of their memory
+    constants: list[Any]
+    # Each picks its arguments from the slots' addresses, the constants and the stream.
+    launches: list[tuple[Callable[..., None], Callable[[list[Any]], tuple[Any, ...]]]]
+
+    def play(self, given: Sequence[Tensor]) -> list[Any]:
+        """The tensors of all slots, and then None, which slot -1 stands for."""
+        tensors: list[Any] = [*given, *starmap(_allocate, self.allocations)]
+        for slot, value in self.filled:
+            tensors[slot].fill_(value) if value else tensors[slot].zero_()
+        for slot, layout in self.trimmed:
+            tensors[slot].as_strided_(*layout)
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        values = [*map(Tensor.data_ptr, tensors), *self.constants, stream]
+        for run, pick in self.launches:
+            run(*pick(values))
+        tensors.append(None)
+        return tensors
+
+
+class _Recording(threading.local):
+    recorder: "Recorder | None" = None
+
+
+recording = _Recording()
+STREAM = object()  # among a launch's arguments
+
+
+class Recorder(TorchFunctionMode):
+    """Watches host code that is handed the distinct tensor objects `given`."""
+
+    def __init__(self, given: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.buffers, self.given_count = list(given), len(given)
+        # Each entry holds its tensor, so that no other takes its id.
+        self.slots = {id(tensor): (slot, tensor) for slot, tensor in enumerate(given)}
+        self.filled: list[tuple[int, float]] = []
+        self.launches: list[tuple[Callable[..., None], Sequence[Any]]] = []
+        self.op_calls: list[Any] = []
+        self.faithful = True
+
+    def __enter__(self) -> "Recorder":
+        recording.recorder = self
+        return super().__enter__()  # type: ignore[no-any-return]
+
+    def __exit__(self, *exception: Any) -> None:
+        recording.recorder = None
+        super().__exit__(*exception)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.__name__
+        if not self.faithful or (name in _METADATA and not isinstance(result, Tensor)):
+            return result
+        if name in _ALLOCATIONS:
+            self.slots[id(result)] = len(self.buffers), result
+            if name in ("new_zeros", "new_full"):
+                self.filled.append((len(self.buffers), args[2] if name == "new_full" else 0))
+            self.buffers.append(result)
+        elif name in _VIEWS and id(args[0]) in self.slots and _start_alike(result, args[0]):
+            self.slots[id(result)] = self.slots[id(args[0])][0], result
+        else:
+            self.give_up()
+        return result
+
+    def give_up(self) -> None:
+        self.faithful, self.buffers, self.slots, self.launches = False, [], {}, []
+
+    def note_launch(self, run: Callable[..., None], arguments: Sequence[Any]) -> None:
+        if all(id(value) in self.slots for value in arguments if isinstance(value, Tensor)):
+            self.launches.append((run, arguments))
+        else:
+            self.give_up()
+
+    def slot(self, tensor: Tensor | None) -> int:
+        return -1 if tensor is None else self.slots[id(tensor)][0]
+
+    def knows(self, tensors: Sequence[Tensor | None], *, whole: bool) -> bool:
+        """Whether all are in slots. A `whole` one differs from its slot's only in shape."""
+        return self.faithful and all(
+            id(tensor) in self.slots
+            and (not whole or tensor.is_contiguous())
+            and (not whole or tensor.numel() == self.buffers[self.slot(tensor)].numel())
+            for tensor in tensors
+            if tensor is not None
+        )
+
+    def tape(self, results: Sequence[Tensor | None]) -> Tape | None:
+        """A tape whose slots hold `results` in their shapes; None if there can be none."""
+        present = [result for result in results if result is not None]
+        if not self.launches or not self.knows(present, whole=False):
+            return None
+        shown = {self.slot(result): result for result in present}
+        if len(shown) < len(present):
+            return None
+        allocations: list[Any] = []
+        trimmed: list[tuple[int, Layout]] = []
+        for slot, buffer in enumerate(self.buffers):
+            tensor = shown.get(slot, buffer)
+            layout = tuple(tensor.shape), tensor.stride()
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            if slot < self.given_count:
+                if layout != (tuple(buffer.shape), buffer.stride()):
+                    return None
+            elif tensor.is_contiguous() and tensor.numel() == size:
+                allocations.append((*layout, tensor.dtype))
+            else:
+                allocations.append(((size,), (1,), tensor.dtype))
+                trimmed.append((slot, layout))
+        constants: list[Any] = []
+
+        def position(value: Any) -> int:
+            if isinstance(value, Tensor):
+                return self.slot(value)
+            constants.append(value)
+            return -1 if value is STREAM else len(self.buffers) + len(constants) - 1
+
+        launches = [(run, itemgetter(*map(position, values))) for run, values in self.launches]
+        device = self.buffers[-1].get_device()
+        return Tape(device, allocations, self.filled, trimmed, constants, launches)  # type: ignore[arg-type]
+
+
+def _start_alike(result: Any, source: Tensor) -> bool:
+    """Whether `result` is a view that begins where `source` does."""
+    return (
+        isinstance(result, Tensor)
+        and result.dtype == source.dtype
+        and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+        and result.storage_offset() == source.storage_offset()
+    )

@@ -1,0 +1,60 @@
+"""The points of any number of objects, each moved by its own pose."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.transforms.rotations import Quaternion, turned
+
+
+class Options(NamedTuple):
+    pass
+
+
+@shortcut
+def place_points(
+    points: Tensor,  # [V, 3] or [B, V, 3]
+    rotations: Tensor,  # [N, 4] quaternions (w, x, y, z) of any length; [4] without `owners`
+    translations: Tensor,  # [N, 3] or [3]
+    scales: Tensor,  # [N] or []
+    owners: Tensor | None = None,  # [V] each point's pose
+) -> Tensor:  # like `points`
+    """Scale, rotate and then translate the points. Differentiable in them and in the poses.
+
+    A point that is not finite stays so, and adds nothing to the poses' gradient.
+    """
+    where = "place_points"
+    points = checks.geometry(where, "points", points, ("V", 3), ("B", "V", 3))
+    rotations = checks.geometry(where, "rotations", rotations, (4,) if owners is None else ("N", 4))
+    translations = checks.geometry(where, "translations", translations, (*rotations.shape[:-1], 3))
+    scales = checks.geometry(where, "scales", scales, rotations.shape[:-1])
+    if owners is not None:
+        checks.integer(where, "owners", owners, (points.shape[-2],))
+        checks.index_range_on_cpu(where, "owners", owners, rotations.shape[0])
+    return _place_points(Options(), points, rotations, translations, scales, owners)[0]  # type: ignore[no-any-return]
+
+
+def portable(
+    options: Options,
+    points: Tensor,
+    rotations: Tensor,
+    translations: Tensor,
+    scales: Tensor,
+    owners: Tensor | None,
+) -> tuple[Tensor]:
+    poses = torch.cat([rotations, translations, scales[..., None]], -1)
+    poses = poses.to(torch.promote_types(poses.dtype, points.dtype))
+    poses = poses[None] if owners is None else poses.index_select(0, owners)
+    real, x, y, z = poses[:, :4].unbind(1)
+    finite = points.isfinite().all(-1, keepdim=True)
+    point = Vector(*points.where(finite, 0.0).unbind(-1))
+    moved = torch.stack(turned(Quaternion(real, Vector(x, y, z)), point), -1)
+    return (torch.where(finite, moved * poses[:, 7:] + poses[:, 4:7], torch.nan),)
+
+
+_place_points = Op("place_points", Options, portable, f"{__name__}_kernels")

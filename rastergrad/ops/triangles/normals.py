@@ -1,0 +1,53 @@
+"""The normals of faces and vertices."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.triangles.areas import area_vector
+
+
+class Options(NamedTuple):
+    at_vertices: bool
+
+
+def face_normals(
+    vertices: Tensor,  # [V, 3] or [B, V, 3]
+    faces: Tensor,  # [F, 3]
+) -> Tensor:  # [F, 3] or [B, F, 3]
+    """Unit normals, on the side where the corners run counter-clockwise. Differentiable.
+
+    A face with no area, or with a corner that is not finite, has a normal of zero.
+    """
+    return _normals("face_normals", vertices, faces, at_vertices=False)
+
+
+def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # like `vertices`
+    """Unit normals, the mean of the `face_normals` around each vertex, weighted by area."""
+    return _normals("vertex_normals", vertices, faces, at_vertices=True)
+
+
+def _normals(where: str, vertices: Tensor, faces: Tensor, at_vertices: bool) -> Tensor:
+    vertices = checks.geometry(where, "vertices", vertices, ("V", 3), ("B", "V", 3))
+    checks.integer(where, "faces", faces, ("F", 3))
+    checks.index_range_on_cpu(where, "faces", faces, vertices.shape[-2])
+    (areas,) = _area_vectors(Options(at_vertices), vertices, faces)
+    # Zero vectors stay so, with no gradient. Small ones, as of small faces, are still scaled.
+    length = areas.norm(dim=-1, keepdim=True)
+    return areas / length.where(length > 0, torch.inf)  # type: ignore[no-any-return]
+
+
+def portable(options: Options, vertices: Tensor, faces: Tensor) -> tuple[Tensor]:
+    corners = (Vector(*vertices.index_select(-2, corner).unbind(-1)) for corner in faces.T)
+    areas = torch.stack(area_vector(*corners), -1)
+    if not options.at_vertices:
+        return (areas,)
+    at_corners = areas.repeat_interleave(3, -2)
+    return (torch.zeros_like(vertices).index_add(-2, faces.flatten(), at_corners),)
+
+
+_area_vectors = Op("area_vectors", Options, portable, f"{__name__}_kernels")
