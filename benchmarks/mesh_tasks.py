@@ -19,7 +19,10 @@ DRTK_LEVELS = 11  # it drops any more
 
 
 def rasterize(workload: str, device: str) -> Contest:
-    case = mesh_case(workload, device)
+    return rasterize_case(mesh_case(workload, device), device, with_pytorch3d=device == "cpu")
+
+
+def rasterize_case(case: MeshCase, device: str, with_pytorch3d: bool = False) -> Contest:
     (height, width), w = case.size, case.clip[..., 3:]
     ndc = case.clip[..., :3] / w
     peers: dict[str, Step] = {}
@@ -37,7 +40,7 @@ def rasterize(workload: str, device: str) -> Contest:
             return index, *drtk.render(vertices, case.faces, index)
 
         peers["drtk"] = with_drtk
-    if device == "cpu" and installed("pytorch3d"):
+    if with_pytorch3d and installed("pytorch3d"):
         from pytorch3d.renderer.mesh import rasterize_meshes
         from pytorch3d.structures import Meshes
 
@@ -104,7 +107,7 @@ def _our_step(case: MeshCase, upstream: Tensor, anisotropy: int) -> Sequence[Ten
     return image.color, *torch.autograd.grad(image.color, case.texture, upstream)
 
 
-def _nvdiffrast_step(
+def nvdiffrast_step(
     dr: ModuleType, case: MeshCase, upstream: Tensor, silhouettes: bool = False
 ) -> Step:
     """The step as it is written for nvdiffrast, run on `dr`."""
@@ -133,7 +136,7 @@ def _step_inputs(
     upstream = random_like(len(case.clip), *case.size, 3, device=device)
     if nvdiffrast is None or device != "cuda":
         return case, upstream, {}
-    return case, upstream, {"nvdiffrast": _nvdiffrast_step(nvdiffrast, case, upstream, silhouettes)}
+    return case, upstream, {"nvdiffrast": nvdiffrast_step(nvdiffrast, case, upstream, silhouettes)}
 
 
 def texture_step(workload: str, device: str, anisotropy: int = 1) -> Contest:
@@ -163,16 +166,23 @@ def texture_step_graph(workload: str, device: str) -> Contest:
     return contest._replace(ours=replay)
 
 
-def geometry_step(workload: str, device: str) -> Contest:
-    """Ours starts from world space and a `Camera`; the peer is spared the projection."""
-    case, upstream, peers = _step_inputs(workload, device, silhouettes=True)
-    height, width = case.size
-    basis = project(torch.eye(4, 3), len(case.clip), width / height).to(device)
+def reference_cameras(
+    views: int, size: tuple[int, int], device: str
+) -> tuple[rastergrad.Camera, Tensor]:
+    """The workloads' views as a `Camera`, and as OpenGL's matrices [B, 4, 4]."""
+    height, width = size
+    basis = project(torch.eye(4, 3), views, width / height).to(device)
     clip_from_world = torch.cat([basis[:, :3] - basis[:, 3:], basis[:, 3:]], 1).mT
     pose = F.pad(clip_from_world[:, [0, 1, 3]], (0, 0, 0, 1))
     pose[:, 3, 3] = 1
     half = pose.new_tensor([[width / 2, height / 2]])
-    cameras = rastergrad.Camera(pose, half, half, case.size, near=0.1, far=50.0)
+    return rastergrad.Camera(pose, half, half, size, near=0.1, far=50.0), clip_from_world
+
+
+def geometry_step(workload: str, device: str) -> Contest:
+    """Ours starts from world space and a `Camera`; the peer is spared the projection."""
+    case, upstream, peers = _step_inputs(workload, device, silhouettes=True)
+    cameras, clip_from_world = reference_cameras(len(case.clip), case.size, device)
     texture = rastergrad.Texture(case.texture, anisotropy=1)
     mesh = rastergrad.Mesh(case.vertices.requires_grad_(), case.faces, uv=case.uv, texture=texture)
     renderer = rastergrad.TextureRenderer()
@@ -197,7 +207,7 @@ def dropin_step(workload: str, device: str) -> Contest:
         for mine, other, tolerance in zip(ours, theirs, (0.03, 0.05, 0.5), strict=True):
             assert_alike(mine, other, tolerance)
 
-    return Contest(_nvdiffrast_step(drop_in, case, upstream, silhouettes=True), peers, check)
+    return Contest(nvdiffrast_step(drop_in, case, upstream, silhouettes=True), peers, check)
 
 
 TASKS = {

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
-from rastergrad.ops.triangles import rasterization, silhouettes
+from rastergrad.ops.planar import rasterization
+from rastergrad.ops.planar.edges import with_edge_gradients
+from rastergrad.ops.planar.interpolation import interpolate
+from rastergrad.ops.planar.surfaces import render
 
 __all__ = [
     "edge_grad_estimator",
@@ -23,13 +26,6 @@ __all__ = [
 Mode = Literal["bilinear", "bicubic"]
 Padding = Literal["zeros", "border", "reflection"]
 
-_NEAR = 1e-8
-
-
-def _ndc(where: str, v: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    x, y, z = checks.geometry(where, "v", v, ("N", "V", 3)).unbind(-1)
-    return (x + 0.5) * (2 / width) - 1, (y + 0.5) * (2 / height) - 1, z
-
 
 def rasterize(
     v: Tensor,  # [N, V, 3] pixel x, pixel y and camera z
@@ -41,48 +37,7 @@ def rasterize(
     """A face with a corner at or behind the camera is not drawn."""
     if wireframe:
         raise ValueError("rasterize: wireframe must be False, as lines are not drawn; got True")
-    size = checks.image_size("rasterize", "height and width", (height, width))
-    x, y, z = _ndc("rasterize", v.detach(), *size)
-    clip = torch.stack([x, y, torch.where(z > _NEAR, -_NEAR / z, math.nan), torch.ones_like(z)], -1)
-    return ops.rasterize(clip, vi, size).face
-
-
-def render(v: Tensor, vi: Tensor, index_img: Tensor) -> tuple[Tensor, Tensor]:
-    """Depth [N, H, W] and barycentrics [N, 3, H, W], 0 where empty. Differentiable in `v`."""
-    checks.integer("render", "index_img", index_img, ("N", "H", "W"))
-    x, y, z = _ndc("render", v, *index_img.shape[1:])
-    clip = torch.stack([x * z, y * z, torch.ones_like(z), z], -1)
-    fragments = rasterization.fragments_of(clip, vi, index_img)
-    return fragments.depth.reciprocal(), fragments.weights.permute(0, 3, 1, 2).contiguous()
-
-
-def _interpolate(where: str, values: Tensor, vi: Tensor, index_img: Tensor, bary: Tensor) -> Tensor:
-    """Channels last, and 0 where empty."""
-    checks.integer(where, "index_img", index_img, ("N", "H", "W"))
-    checks.floating(where, "bary_img", bary, (len(index_img), 3, *index_img.shape[1:]))
-    weights = bary.permute(0, 2, 3, 1)[..., :2]
-    return ops.interpolate(values, vi, ops.Fragments(index_img, weights, bary.new_empty(0), None))
-
-
-def interpolate(
-    vert_attributes: Tensor,  # [N, V, C]
-    vi: Tensor,
-    index_img: Tensor,
-    bary_img: Tensor,  # [N, 3, H, W]
-) -> Tensor:  # [N, C, H, W]
-    """Empty pixels hold their own place in [-1, 1]: x in even channels, and y in odd ones."""
-    image = _interpolate("interpolate", vert_attributes, vi, index_img, bary_img)
-    # The op gives the third corner 1 less the other weights, which need not be its own weight.
-    third = _interpolate(
-        "interpolate", vert_attributes, vi[..., 2:].expand_as(vi), index_img, bary_img.detach()
-    )
-    image = torch.addcmul(image, third, bary_img.sum(1)[..., None] - 1)
-    y, x, channel = (
-        torch.arange(n, device=image.device, dtype=image.dtype) for n in image.shape[1:]
-    )
-    x, y = (2 * x + 1) / len(x) - 1, (2 * y + 1) / len(y) - 1
-    empty = torch.where(channel % 2 == 0, x[:, None], y[:, None, None])
-    return image.where(index_img[..., None] >= 0, empty).permute(0, 3, 1, 2).contiguous()
+    return rasterization.rasterize(v, vi, (height, width))
 
 
 def screen_space_uv_derivative(
@@ -120,8 +75,9 @@ def screen_space_uv_derivative(
     at_corners = (rates[:, :, None, :, :, None] * towards[..., None, :]).sum(3).flatten(3)
     values = torch.cat([at_corners, corners[..., 2:]], -1).flatten(1, 2)
     own_corners = torch.arange(values.shape[1], device=v.device).view(-1, 3)
-    image = _interpolate(where, values, own_corners, index_img.where(mask, -1), bary_img)
-    return torch.unflatten(image[..., :4] * image[..., 4:], -1, (2, 2))
+    image = interpolate(values, own_corners, index_img, bary_img).permute(0, 2, 3, 1)
+    derivatives = (image[..., :4] * image[..., 4:]).where((mask & (index_img >= 0))[..., None], 0.0)
+    return torch.unflatten(derivatives.contiguous(), -1, (2, 2))
 
 
 def edge_grad_estimator(
@@ -137,20 +93,10 @@ def edge_grad_estimator(
 
     The hook sees that gradient per pixel, as [N, 3, H, W].
     """
-    where = "edge_grad_estimator"
-    checks.floating(where, "img", img, ("N", "C", "H", "W"))
-    positions = _interpolate(where, v_pix, vi, index_img, bary_img.detach())
+    positions = interpolate(v_pix, vi, index_img, bary_img.detach())
     if v_pix_img_hook is not None and positions.requires_grad:
-        channels_first = positions.permute(0, 3, 1, 2)
-        channels_first.register_hook(v_pix_img_hook)
-        positions = channels_first.permute(0, 2, 3, 1)
-    x, y, z = _ndc(where, v_pix.detach(), *index_img.shape[1:])
-    clip = torch.stack([x, y, z, torch.ones_like(z)], -1)
-    options = silhouettes.Options(float(max_dp_dr) or math.inf, drtk=True)
-    (image,) = silhouettes.checked_call(
-        where, options, [img.permute(0, 2, 3, 1)], clip, vi, index_img, None, positions
-    )
-    return image.permute(0, 3, 1, 2).contiguous()
+        positions.register_hook(v_pix_img_hook)
+    return with_edge_gradients(img, positions, v_pix, vi, index_img, float(max_dp_dr) or math.inf)
 
 
 def mipmap_grid_sample(

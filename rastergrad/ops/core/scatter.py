@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Kernel, Pointer
+from rastergrad.ops.core.launch import Kernel, Pointer, blocks
 from rastergrad.ops.core.tiles import row_offsets
 
 # An element's largest term becomes this many units, which leaves room for 2³² terms.
@@ -58,6 +58,20 @@ def ordered_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> 
         else pair[..., 1] / _UNITS.value * peak.view(torch.float)
         for peak, pair in zip(peaks, pairs, strict=True)
     ]
+
+
+def padded_like(features: Tensor) -> Tensor:
+    """A shape for their gradient, whose rows then take one atomic for every four channels."""
+    *rows, channels = features.shape
+    if channels < 3 or channels % 4 == 0:
+        return features
+    return features.new_empty(*rows, 4 * blocks(channels, 4))
+
+
+def unpadded(grad: Tensor | None, features: Tensor) -> Tensor | None:
+    if grad is None or grad.shape == features.shape:
+        return grad
+    return grad.narrow(-1, 0, features.shape[-1])
 
 
 @triton.jit

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     column: tl.tensor  # [N]
     index: tl.tensor  # [N] int64, into the flattened [B, H, W]
     inside: tl.tensor  # [N] false past the image's edge
+    height: tl.tensor  # [] of the image
+    width: tl.tensor
 
 
 class Tiling(NamedTuple):
@@ -58,7 +60,7 @@ def pixel_tile(height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Tile:
     row = band % down * rows + lane // TILE.columns
     column = tl.program_id(0) % across * TILE.columns + lane % TILE.columns
     index = (view * height + row) * width + column
-    return Tile(view, row, column, index, (row < height) & (column < width))
+    return Tile(view, row, column, index, (row < height) & (column < width), height, width)
 
 
 @triton.jit
@@ -91,6 +93,26 @@ def store_rows(
     array: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
 ) -> None:
     offsets, mask = row_offsets(index, mask, COUNT)
+    tl.store(array + offsets, values, mask)
+
+
+@triton.jit
+def _plane_offsets(tile: Tile, mask: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    lane = tl.arange(0, lanes_for(COUNT))[None, :]
+    planes = (tile.view * (COUNT - 1) + lane) * tile.height * tile.width
+    return tile.index[:, None] + planes, mask[:, None] & (lane < COUNT)
+
+
+@triton.jit
+def load_planes(array: Pointer, tile: Tile, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """As `load_rows`, for the tile's pixels of a [B, COUNT, H, W] array."""
+    offsets, mask = _plane_offsets(tile, mask, COUNT)
+    return tl.load(array + offsets, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_planes(array: Pointer, tile: Tile, values: tl.tensor, COUNT: tl.constexpr) -> None:
+    offsets, mask = _plane_offsets(tile, tile.inside, COUNT)
     tl.store(array + offsets, values, mask)
 
 
@@ -145,12 +167,11 @@ def store_pair(
 
 
 @triton.jit
-def neighbours(
-    tile: Tile, side: tl.tensor, height: tl.tensor, width: tl.tensor
-) -> tuple[Tile, tl.tensor, tl.tensor]:
+def neighbours(tile: Tile, side: tl.tensor) -> tuple[Tile, tl.tensor, tl.tensor]:
     """The tile one pixel right, left, down or up for `side` 0 to 3, and that step's x and y."""
     sign = 1 - 2 * (side % 2)
     right, down = tl.where(side < 2, sign, 0), tl.where(side < 2, 0, sign)
     row, column = tile.row + down, tile.column + right
-    inside = tile.inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    return Tile(tile.view, row, column, tile.index + (down * width + right), inside), right, down
+    inside = tile.inside & (row >= 0) & (row < tile.height) & (column >= 0) & (column < tile.width)
+    index = tile.index + (down * tile.width + right)
+    return Tile(tile.view, row, column, index, inside, tile.height, tile.width), right, down

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, scatter_add
+from rastergrad.ops.core.scatter import launch_scatter, padded_like, scatter_add, unpadded
 from rastergrad.ops.core.tiles import (
     Tile,
     lanes_for,
@@ -21,7 +21,7 @@ from rastergrad.ops.core.tiles import (
 )
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
-from rastergrad.ops.points.disc_kernels import discs, feature_stride, padded_like, unpadded
+from rastergrad.ops.points.disc_kernels import discs, feature_stride
 
 LEAST_TOTAL = tl.constexpr(compositing.LEAST_TOTAL)
 # Slots that are scanned, or cleared, at a time.

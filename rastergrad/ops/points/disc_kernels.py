@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks
+from rastergrad.ops.core.launch import Pointer, batch_stride
 from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_add
 from rastergrad.ops.core.tiles import load_or, load_rows, row_offsets, stack4, unstack4
 from rastergrad.ops.points import discs as disc_formulas
@@ -37,20 +37,6 @@ def cloud_scalars(options: Coverage, geometry: Geometry) -> tuple[Any, ...]:
 def feature_stride(features: Tensor) -> int:
     """Rows from one view to the next in `features` [P, C] or [1 or B, P, C]."""
     return batch_stride(features) if features.dim() == 3 else 0
-
-
-def padded_like(features: Tensor) -> Tensor:
-    """The shape for their gradient, whose rows then take one atomic for every four channels."""
-    *rows, channels = features.shape
-    if channels < 3 or channels % 4 == 0:
-        return features
-    return features.new_empty(*rows, 4 * blocks(channels, 4))
-
-
-def unpadded(grad: Tensor | None, features: Tensor) -> Tensor | None:
-    if grad is None or grad.shape == features.shape:
-        return grad
-    return grad.narrow(-1, 0, features.shape[-1])
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, batch_stride, exact_kernel, power_of_two
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, pool, scatter_add
+from rastergrad.ops.core.scatter import launch_scatter, padded_like, pool, scatter_add, unpadded
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
@@ -42,10 +42,8 @@ from rastergrad.ops.points.disc_kernels import (
     discs,
     feature_stride,
     load_point,
-    padded_like,
     scatter_clip,
     scatter_rows,
-    unpadded,
 )
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points

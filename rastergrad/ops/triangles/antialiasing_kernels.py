@@ -129,8 +129,6 @@ class Frame(NamedTuple):
     depth_image: Pointer  # None if it is packed with the faces
     marks: Pointer  # the view's
     face_count: tl.tensor
-    height: tl.tensor
-    width: tl.tensor
 
 
 class Seen(NamedTuple):
@@ -163,7 +161,7 @@ class Pair(NamedTuple):
 
 @triton.jit
 def _pair(frame: Frame, tile: Tile, own: Seen, side: tl.tensor) -> Pair:
-    other_tile, right, down = neighbours(tile, side, frame.height, frame.width)
+    other_tile, right, down = neighbours(tile, side)
     other = _seen(frame, other_tile)
     nearer = boundaries.is_nearer(own.face, own.depth, other.face, other.depth)
     marks, sign = tl.where(nearer, own.marks, other.marks), tl.where(nearer, 1.0, -1.0)
@@ -171,7 +169,7 @@ def _pair(frame: Frame, tile: Tile, own: Seen, side: tl.tensor) -> Pair:
     face = tl.where(possible, tl.where(nearer, own.face, other.face), -1)
     row = tl.where(nearer, tile.row, other_tile.row)
     column = tl.where(nearer, tile.column, other_tile.column)
-    pixel = barycentric.pixel_at(row, column, frame.height, frame.width, sign)
+    pixel = barycentric.pixel_at(row, column, tile.height, tile.width, sign)
     return Pair(other_tile, nearer, face, marks, pixel, Step(sign * right, sign * down))
 
 
@@ -205,9 +203,7 @@ def _blend(
 ) -> None:
     tile = pixel_tile(height, width, TILE)
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    frame = Frame(
-        face_image, depth_image, marks + tile.view * mark_stride, face_count, height, width
-    )
+    frame = Frame(face_image, depth_image, marks + tile.view * mark_stride, face_count)
     own, own_color = _seen(frame, tile), load_rows(color, tile.index, tile.inside, CHANNELS)
     blended = own_color
     if _near_silhouette(frame, tile, own):
@@ -224,7 +220,7 @@ def _near_silhouette(frame: Frame, tile: Tile, own: Seen) -> tl.tensor:
     """Whether any of the tile's pixels, or their neighbours, sees a face with a silhouette."""
     marks = own.marks
     for side in tl.static_range(4):
-        other, _, _ = neighbours(tile, side, frame.height, frame.width)
+        other, _, _ = neighbours(tile, side)
         marks |= _seen(frame, other).marks
     return any_lane(marks != 0)
 
@@ -252,9 +248,7 @@ def _blend_backward(
 ) -> None:
     tile = pixel_tile(height, width, TILE)
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    frame = Frame(
-        face_image, depth_image, marks + tile.view * mark_stride, face_count, height, width
-    )
+    frame = Frame(face_image, depth_image, marks + tile.view * mark_stride, face_count)
     own, own_grad = _seen(frame, tile), load_rows(grad_result, tile.index, tile.inside, CHANNELS)
     total = own_grad
     if _near_silhouette(frame, tile, own):

@@ -1,12 +1,11 @@
 """Triangle rasterization."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks, xp
+from rastergrad.ops.core import xp
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.shortcuts import shortcut
@@ -51,21 +50,7 @@ def rasterize(
     options, geometry = visibility.checked_arguments(
         "rasterize", clip, faces, size, near, far, cull, tie, near_face
     )
-    return Fragments(*_rasterize(Options(options, derivatives), *geometry, None))
-
-
-def fragments_of(clip: Tensor, faces: Tensor, face: Tensor) -> Fragments:
-    """`rasterize` where each pixel's `face` [B, H, W] is already known."""
-    where = "fragments_of"
-    checks.integer(where, "face", face, ("B", "H", "W"))
-    batch, height, width = face.shape
-    options, geometry = visibility.checked_arguments(
-        where, clip, faces, (height, width), -1.0, 1.0, "none", "first"
-    )
-    checks.batch(where, clip=geometry.clip, faces=geometry.faces, face=face)
-    checks.shape(where, "face", face, (max(batch, options.batch), height, width))
-    checks.index_range_on_cpu(where, "face", face, faces.shape[-2], lowest=-1)
-    return Fragments(*_rasterize(Options(options._replace(batch=batch), False), *geometry, face))
+    return Fragments(*_rasterize(Options(options, derivatives), *geometry))
 
 
 def rasterize_packed(
@@ -86,29 +71,21 @@ def rasterize_packed(
         raise ValueError(
             f"{where}: a float32 image can number {MAX_PACKED_FACES} faces, got {faces.shape[-2]}"
         )
-    _, image, depth, slopes = _rasterize(
-        Options(options, derivatives, packed=True), *geometry, None
-    )
+    _, image, depth, slopes = _rasterize(Options(options, derivatives, packed=True), *geometry)
     return PackedFragments(image, slopes), depth
 
 
-def portable(options: Options, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    *geometry, known_face = inputs
+def portable(options: Options, *geometry: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     clip, faces = geometry[:2]
-    if known_face is None:
-        face, depth = visibility.find_visible(options.visibility, Geometry(*geometry))
-    else:
-        face, depth = known_face.int(), clip.new_full(known_face.shape, math.inf)
+    face, depth = visibility.find_visible(options.visibility, Geometry(*geometry))
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
     def surface(part: slice) -> Tensor:
         index = covered[part]
         a, b, c, pixel = triangles_at(clip, faces, face, index, index)
         first, second = barycentric.barycentrics(a, b, c, pixel)
-        z = barycentric.depth(a, b, c, first, second)
-        if known_face is None:
-            # The value is the one that was compared, so that it can serve as an exact bound.
-            z = xp.with_gradient_of(depth.take(index), z)
+        # The value is the one that was compared, so that it can serve as an exact bound.
+        z = xp.with_gradient_of(depth.take(index), barycentric.depth(a, b, c, first, second))
         slopes = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
         return torch.stack([first.value, second.value, z, *slopes], 1)
 

@@ -37,20 +37,17 @@ from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visib
 barycentric = for_triton(barycentric_formulas)
 
 
-def forward(options: Options, *inputs: Any) -> Tensors:
-    *geometry, known_face = inputs
+def forward(options: Options, *geometry: Any) -> Tensors:
     seen, (clip, faces) = options.visibility, geometry[:2]
     shape = seen.batch, seen.height, seen.width
-    keys = (
-        find_visible(seen, Geometry(*geometry)) if known_face is None else clip.new_zeros(*shape, 2)
-    )
+    keys = find_visible(seen, Geometry(*geometry))
     face, depth = clip.new_empty(shape, dtype=torch.int32), clip.new_empty(shape)
     packed = clip.new_empty(*shape, 4) if options.packed else None
     slopes = clip.new_empty(*shape, 2, 2) if options.derivatives else None
     programs, tile = tiling(*shape, per_lane=2)
     _resolve(
         programs,
-        *(face, keys, packed, depth, slopes, known_face, clip, faces),
+        *(face, keys, packed, depth, slopes, clip, faces),
         *(*indexed_sizes(clip, faces), seen.height, seen.width),
         TIE=seen.tie,
         **tile,
@@ -85,7 +82,6 @@ def _resolve(
     out_packed: Pointer,
     out_depth: Pointer,
     out_slopes: Pointer,
-    known_face: Pointer,
     clip: Pointer,
     faces: Pointer,
     face_count: tl.int32,
@@ -99,15 +95,11 @@ def _resolve(
 ) -> None:
     tile = pixel_tile(height, width, TILE)
     face, depth = read_visible(keys, tile, TIE)
-    if known_face is not None:
-        face = load_face(known_face, tile.index, tile.inside)
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     # Empty pixels read corners of zeros, whose barycentrics are zero.
     a, b, c = load_clip(clip, corner_rows(mesh, tile.view, face))
     pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
     first, second = barycentric.barycentrics(a, b, c, pixel)
-    if known_face is not None:
-        depth = tl.where(face >= 0, barycentric.depth(a, b, c, first, second), depth)
     tl.store(out_face + tile.index, face, tile.inside)
     tl.store(out_depth + tile.index, depth, tile.inside)
     store_pair(None, out_slopes, tile, first, second, 2)

@@ -10,6 +10,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric, boundaries
 from rastergrad.ops.triangles.pixel_pairs import differing_pairs
 from rastergrad.ops.triangles.rasterization import triangles_at
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     drtk: bool = False
 
 
+@shortcut
 def with_silhouette_gradients(
     images: Sequence[Tensor],  # each [B, H, W, C] or [B, H, W]
     clip: Tensor,  # [B, V, 4]
@@ -37,20 +39,6 @@ def with_silhouette_gradients(
     as the logarithm of an empty background gives, add nothing here.
     """
     where = "with_silhouette_gradients"
-    return checked_call(where, Options(), images, clip, faces, face, in_front, None)
-
-
-def checked_call(
-    where: str,
-    options: Options,
-    images: Sequence[Tensor],
-    clip: Tensor,
-    faces: Tensor,
-    face: Tensor,
-    in_front: Tensor | None,
-    positions: Tensor | None,  # [B, H, W, 3]
-) -> list[Tensor]:
-    """If there are `positions`, they get the gradient of each fragment's column, row and z/w."""
     clip, faces = checked_triangles(where, clip, faces)
     checks.integer(where, "face", face, ("B", "H", "W"))
     checks.index_range_on_cpu(where, "face", face, faces.shape[1], lowest=-1)
@@ -60,22 +48,21 @@ def checked_call(
         checks.floating(where, "each image", image, (*face.shape, "C"), face.shape)
     if in_front is not None:
         in_front = checks.geometry(where, "in_front", in_front, face.shape).detach()
-    if positions is not None:
-        clip = clip.detach()
-    if not (torch.is_grad_enabled() and (clip if positions is None else positions).requires_grad):
+    if not (torch.is_grad_enabled() and clip.requires_grad):
         return list(images)
-    return list(_silhouettes(options, clip, positions, faces, face, in_front, *images))
+    return list(_silhouettes(Options(), clip, faces, face, in_front, *images))
 
 
 def portable(
     options: Options,
     clip: Tensor,
-    positions: Tensor | None,
     faces: Tensor,
     face: Tensor,
     in_front: Tensor | None,
     *images: Tensor,
+    positions: Tensor | None = None,  # [B·H·W, 3]
 ) -> list[Tensor]:
+    """If there are `positions`, they get the gradient of each fragment's column, row and z/w."""
     pairs = differing_pairs(face, skip_last=options.drtk)
 
     def boundary_shift(part: slice) -> Tensor:
@@ -100,7 +87,7 @@ def portable(
         if positions is None:
             position = torch.stack(boundaries.fragment_position(a, b, c, *weights, pixel), 1)
         else:
-            position = take(positions.flatten(0, 2), own)
+            position = take(positions, own)
         shift = (motion * position).sum(1)
         return shift - shift.detach()
 

@@ -8,17 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel, register_limit
+from rastergrad.ops.core.copy_kernels import copied
+from rastergrad.ops.core.launch import Pointer, kernel, register_limit
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
+    load_planes,
     load_rows,
     neighbours,
     pixel_tile,
     stack4,
-    store_rows,
+    store_planes,
     tiling,
 )
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
@@ -37,11 +39,11 @@ from rastergrad.ops.triangles.silhouettes import Options
 
 barycentric, boundaries = for_triton(barycentric_formulas), for_triton(boundary_formulas)
 
-FIRST_IMAGE = 5  # among the inputs
+FIRST_IMAGE = 4  # among the inputs
 
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
-    return tuple(image.clone() for image in inputs[FIRST_IMAGE:])
+    return tuple(copied(image) for image in inputs[FIRST_IMAGE:])
 
 
 def backward(
@@ -51,23 +53,22 @@ def backward(
     kept: Tensors,
     grads: Tensors,
 ) -> Tensors:
-    clip, positions, faces, face, in_front, *images = inputs
-    grad_positions = empty_if(needed[1], positions)  # only ever asked for with one image
+    clip, faces, face, in_front, *images = inputs
 
     def launch(grad_clip: Tensor | None) -> None:
         for image, grad in zip(images, grads, strict=True):
             add_boundary_gradients(
-                options, grad_clip, grad_positions, grad, image, face, in_front, clip, faces
+                options, grad_clip, None, grad, image, face, in_front, clip, faces
             )
 
     (grad_clip,) = scatter_sums(launch, [clip if needed[0] else None])
-    return grad_clip, grad_positions, None, None, None, *grads
+    return grad_clip, None, None, None, *grads
 
 
 def add_boundary_gradients(
     options: Options,
     grad_clip: Tensor | None,
-    grad_positions: Tensor | None,
+    grad_positions: Tensor | None,  # [B, 3, H, W] for each fragment's column, row and z/w
     grad: Tensor | None,
     image: Tensor | None,  # None stands for 1 wherever there is a face
     face: Tensor,
@@ -75,9 +76,11 @@ def add_boundary_gradients(
     clip: Tensor,
     faces: Tensor,
 ) -> None:
+    """Under DRTK's rules the image and its gradient have their channels first."""
     if grad is None or (grad_clip is None and grad_positions is None):
         return
-    (batch, height, width), channels = face.shape, math.prod(grad.shape[3:])
+    batch, height, width = face.shape
+    channels = grad.shape[1] if options.drtk else math.prod(grad.shape[3:])
     programs, tile = tiling(batch, height, width, channels)
     _boundary_gradients(
         programs,
@@ -96,12 +99,20 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _has_boundary(
-    face_image: Pointer, face: tl.tensor, tile: Tile, height: tl.tensor, width: tl.tensor
+def _load_image(
+    image: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
 ) -> tl.tensor:
+    if PLANAR:
+        return load_planes(image, tile, mask, CHANNELS)
+    else:
+        return load_rows(image, tile.index, mask, CHANNELS)
+
+
+@triton.jit
+def _has_boundary(face_image: Pointer, face: tl.tensor, tile: Tile) -> tl.tensor:
     differs = face < -1
     for side in tl.static_range(4):
-        other, _, _ = neighbours(tile, side, height, width)
+        other, _, _ = neighbours(tile, side)
         differs |= other.inside & (load_face(face_image, other.index, other.inside) != face)
     return any_lane(differs & (face >= 0))
 
@@ -131,14 +142,14 @@ def _boundary_gradients(
     face = load_face(face_image, tile.index, tile.inside)
     zero = tl.zeros([TILE.pixels], tl.float32)
     grad_x, grad_y, grad_z = zero, zero, zero
-    if _has_boundary(face_image, face, tile, height, width):
+    if _has_boundary(face_image, face, tile):
         mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
         rows = corner_rows(mesh, tile.view, face)
         a, b, c = load_clip(clip, rows)
         pixel = barycentric.pixel_at(tile.row, tile.column, height, width, zero)
         triangle = boundaries.facet(a, b, c, pixel)
         for side in range(4):
-            other, right, down = neighbours(tile, side, height, width)
+            other, right, down = neighbours(tile, side)
             other_face = load_face(face_image, other.index, other.inside)
             paired = rows.valid & other.inside & (other_face != face)
             if DRTK:
@@ -159,10 +170,10 @@ def _boundary_gradients(
                 if image is None:
                     jump = (other_face < 0).to(tl.float32)[:, None]
                 else:
-                    jump = load_rows(image, tile.index, paired, CHANNELS)
-                    jump -= load_rows(image, other.index, paired, CHANNELS)
-                grad = _finite(load_rows(grad_image, tile.index, paired, CHANNELS))
-                grad += _finite(load_rows(grad_image, other.index, paired, CHANNELS))
+                    jump = _load_image(image, tile, paired, CHANNELS, DRTK)
+                    jump -= _load_image(image, other, paired, CHANNELS, DRTK)
+                grad = _finite(_load_image(grad_image, tile, paired, CHANNELS, DRTK))
+                grad += _finite(_load_image(grad_image, other, paired, CHANNELS, DRTK))
                 pull = 0.5 * tl.sum(_finite(jump) * grad, 1)
                 grad_x += tl.where(paired, pull * by_x, 0.0)
                 grad_y += tl.where(paired, pull * by_y, 0.0)
@@ -173,4 +184,4 @@ def _boundary_gradients(
                 corners = boundaries.fragment_position_vjp(a, b, c, pixel, grad_x, grad_y, grad_z)
                 scatter_clip(grad_clip, only_where(rows, moved), *corners)
     if grad_positions is not None:
-        store_rows(grad_positions, tile.index, stack4(grad_x, grad_y, grad_z, zero), tile.inside, 3)
+        store_planes(grad_positions, tile, stack4(grad_x, grad_y, grad_z, zero), 3)

@@ -85,7 +85,7 @@ def portable(
     *geometry: Tensor,
 ) -> Tensors:
     face, weights, depth, slopes = rasterization.portable(
-        rasterization.Options(options.visibility, derivatives=True), *geometry, None
+        rasterization.Options(options.visibility, derivatives=True), *geometry
     )
     image_uv, uv_derivatives = interpolation.portable(
         interpolation.Options(), uv, uv_faces, face, weights, slopes
@@ -100,7 +100,7 @@ def portable(
     if options.silhouettes and torch.is_grad_enabled():
         (clip, faces), images = geometry[:2], (color, alpha, depth.where(covered, torch.inf))
         color, alpha, hidden = visibility_gradients.portable(
-            visibility_gradients.Options(), clip, None, faces, face, None, *images
+            visibility_gradients.Options(), clip, faces, face, None, *images
         )
         depth = hidden.where(covered, depth)
     return color, alpha, depth, face

@@ -32,10 +32,10 @@ class Geometry(NamedTuple):
 
     clip: Tensor  # [1 or B, V, 4]
     faces: Tensor  # [1 or B, F, 3]
-    near: Tensor | None  # [1 or B, H, W]
-    far: Tensor | None  # [1 or B, H, W]
-    one_sided: Tensor | None  # [F] bool: the faces that `cull` applies to, if not all
-    near_face: Tensor | None  # like `near`: at exactly that depth, only later faces are drawn
+    near: Tensor | None = None  # [1 or B, H, W]
+    far: Tensor | None = None  # [1 or B, H, W]
+    one_sided: Tensor | None = None  # [F] bool: the faces that `cull` applies to, if not all
+    near_face: Tensor | None = None  # like `near`: at exactly that depth, only later faces show
 
 
 def checked_triangles(where: str, clip: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,14 +71,19 @@ def checked_arguments(
         one_sided, cull = cull.bool(), "back"
     checks.choice(where, "cull", cull, Cull)
     checks.choice(where, "tie", tie, Tie)
-    batch = checks.batch(where, clip=clip, faces=faces, near=near_map, far=far_map)
+    batch = checked_batch(where, faces, clip=clip, near=near_map, far=far_map)
+    options = Visibility(batch, height, width, near, far, cull, tie)
+    return options, Geometry(clip, faces, near_map, far_map, one_sided, near_face)
+
+
+def checked_batch(where: str, faces: Tensor, **others: Tensor | None) -> int:
+    batch = checks.batch(where, faces=faces, **others)
     if batch * faces.shape[1] > MAX_TRIANGLES:
         raise ValueError(
             f"{where}: views times faces must be at most {MAX_TRIANGLES}, "
             f"got {batch} × {faces.shape[1]}"
         )
-    options = Visibility(batch, height, width, near, far, cull, tie)
-    return options, Geometry(clip, faces, near_map, far_map, one_sided, near_face)
+    return batch
 
 
 def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Tensor:

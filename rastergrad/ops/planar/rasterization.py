@@ -1,0 +1,36 @@
+"""Which face each pixel sees."""
+
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.planar import pixel_space
+from rastergrad.ops.planar.vertices import to_clip
+from rastergrad.ops.triangles import visibility
+from rastergrad.ops.triangles.visibility import Geometry, Visibility
+
+
+@shortcut
+def rasterize(
+    v: Tensor,  # [N, V, 3] column, row and depth
+    vi: Tensor,  # [F, 3] or [N, F, 3]
+    size: tuple[int, int],
+) -> Tensor:  # [N, H, W] int32; -1 where empty
+    """A face with a corner at or behind the camera is not drawn."""
+    where = "rasterize"
+    v = checks.geometry(where, "v", v, ("N", "V", 3)).detach()
+    checks.integer(where, "vi", vi, ("F", 3), ("N", "F", 3))
+    checks.index_range_on_cpu(where, "vi", vi, v.shape[1])
+    vi = vi if vi.dim() == 3 else vi[None]
+    batch = visibility.checked_batch(where, vi, v=v)
+    height, width = checks.image_size(where, "height and width", size)
+    return _rasterize(Visibility(batch, height, width, -1.0, 1.0, "none", "first"), v, vi)[0]  # type: ignore[no-any-return]
+
+
+def portable(options: Visibility, vertices: Tensor, faces: Tensor) -> tuple[Tensor]:
+    clip = to_clip(pixel_space.for_coverage, vertices, options.height, options.width)
+    return visibility.find_visible(options, Geometry(clip, faces))[:1]
+
+
+_rasterize = Op("planar_rasterize", Visibility, portable, f"{__name__}_kernels")

@@ -1,0 +1,51 @@
+"""Where on its face each pixel lies."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
+from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.planar import pixel_space
+from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
+from rastergrad.ops.triangles import barycentric
+from rastergrad.ops.triangles.rasterization import triangles_at
+
+
+class Options(NamedTuple):
+    pass
+
+
+@shortcut
+def render(
+    v: Tensor,  # [N, V, 3] column, row and depth
+    vi: Tensor,  # [F, 3] or [N, F, 3]
+    index_img: Tensor,  # [N, H, W] as rasterized
+) -> tuple[Tensor, Tensor]:
+    """Depth [N, H, W] and barycentrics [N, 3, H, W], 0 where empty. Differentiable in `v`."""
+    v = checks.geometry("render", "v", v, ("N", "V", 3))
+    depth, weights = _render(
+        Options(), *checked_with_faces("render", "v", v, vi, index_img), index_img
+    )
+    return depth, weights
+
+
+def portable(options: Options, vertices: Tensor, faces: Tensor, face: Tensor) -> Tensors:
+    clip = to_clip(pixel_space.in_perspective, vertices, *face.shape[1:])
+    covered = (face.flatten() >= 0).nonzero()[:, 0]
+
+    def surface(part: slice) -> Tensor:  # [N, 4]
+        a, b, c, pixel = triangles_at(clip, faces, face, covered[part], covered[part])
+        first, second = barycentric.barycentrics(a, b, c, pixel)
+        depth = barycentric.interpolate(a.w, b.w, c.w, first, second).value
+        return torch.stack([depth, first.value, second.value, 1 - first.value - second.value], 1)
+
+    found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)))
+    weights = spread(found[:, 1:], covered, face).permute(0, 3, 1, 2).contiguous()
+    return spread(found[:, 0], covered, face), weights
+
+
+_render = Op("planar_render", Options, portable, f"{__name__}_kernels")
