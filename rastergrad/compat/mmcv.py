@@ -12,7 +12,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.sparse.convolution import convolve
 from rastergrad.ops.sparse.neighbours import Kind, Sizes, checked_window, map_for
-from rastergrad.ops.sparse.plans import wiring_of_pairs
+from rastergrad.ops.sparse.plans import Wiring, plan_for
 from rastergrad.ops.sparse.sites import checked_sites
 
 __all__ = ["get_indice_pairs", "indice_conv"]
@@ -72,7 +72,8 @@ def indice_conv(
 ) -> Tensor:  # [num_activate_out, Co]
     """Add each pair's input row, times its offset's matrix, to its output row.
 
-    Differentiable in `features` and `filters`. The pairs are checked and arranged at every call.
+    Differentiable in `features` and `filters`. The pairs are checked and arranged at every call;
+    on CUDA bad ones trip an assertion on the device.
     """
     where = "indice_conv"
     checks.floating(where, "features", features, ("M", "Ci"))
@@ -83,15 +84,38 @@ def indice_conv(
     offsets, inputs, outputs = math.prod(filters.shape[:-2]), len(features), int(num_activate_out)
     checks.integer(where, "indice_pairs", indice_pairs, (offsets, 2, "N"))
     checks.integer(where, "indice_pair_num", indice_pair_num, (offsets,))
-    checks.index_range(where, "indice_pair_num", indice_pair_num, indice_pairs.shape[2] + 1)
+    width, device = indice_pairs.shape[2], indice_pairs.device
+    _require_range(where, "indice_pair_num", indice_pair_num, width + 1)
+    paired = torch.arange(width, device=device) < indice_pair_num.to(device)[:, None]
+    input, output = (indice_pairs.flip(1) if inverse else indice_pairs).unbind(1)
+    _require_range(where, "indice_pairs' input rows", input, inputs, paired)
+    _require_range(where, "indice_pairs' output rows", output, outputs, paired)
+    plans = []
+    for result, source, count in (output, input, outputs), (input, output, inputs):
+        # The padding goes to a column of its own, so that nothing is counted on the host.
+        table = paired.new_full((offsets, count + 1), -1, dtype=torch.int32)
+        table = table.scatter_(1, result.long().where(paired, count), source.int())[:, :count]
+        message = f"{where}: indice_pairs must hold a row at most once for each offset"
+        _require((table >= 0).sum() == paired.sum(), message)
+        plans.append(plan_for(table))
+    return convolve(features, filters, None, Wiring(outputs, *plans))
 
-    places = torch.arange(indice_pairs.shape[2], device=indice_pairs.device)
-    offset, place = (places < indice_pair_num.to(places.device)[:, None]).nonzero(as_tuple=True)
-    rows = indice_pairs[offset, :, place].long().T
-    input, output = rows.flip(0) if inverse else rows
-    checks.index_range(where, "indice_pairs' input rows", input, inputs)
-    checks.index_range(where, "indice_pairs' output rows", output, outputs)
-    wiring = wiring_of_pairs(offset, input, output, offsets, inputs, outputs)
-    if any((plan.sources >= 0).sum() != len(offset) for plan in wiring[1:] if plan is not None):
-        raise ValueError(f"{where}: indice_pairs must hold a row at most once for each offset")
-    return convolve(features, filters, None, wiring)
+
+def _require(condition: Tensor, message: str) -> None:
+    """An error on CPU, and elsewhere an assertion on the device."""
+    if not condition.is_cpu:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def _require_range(
+    where: str, name: str, indices: Tensor, count: int, used: Tensor | None = None
+) -> None:
+    """The `used` ones of the `indices` lie in [0, count)."""
+    if indices.is_cpu:
+        checks.index_range(where, name, indices if used is None else indices[used], count)
+        return
+    outside = (indices < 0) | (indices >= count)
+    outside = outside if used is None else outside & used
+    _require(~outside.any(), f"{where}: {name} must lie in [0, {count})")

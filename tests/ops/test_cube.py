@@ -68,3 +68,11 @@ def test_a_texture_array_equals_its_textures_looked_up_apart(device):
     )
     found, expected = (outputs_and_gradients(f, inputs, device) for f in (together, apart))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("sides", "channels"), [((7,), 3), ((1,), 1), ((4, 5, 1), 9)])
+def test_schedules_agree_on_the_rings(sides, channels):
+    def ringed(*levels):
+        return ops.cube_map(levels if len(levels) > 1 else levels[0]).faces[:2]
+
+    assert_schedules_agree(ringed, *(torch.rand(2, 6, side, side, channels) for side in sides))

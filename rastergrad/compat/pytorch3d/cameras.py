@@ -24,7 +24,10 @@ class CamerasBase(nn.Module):
     def __init__(self, R: Any, T: Any, device: Device, in_ndc: bool = True, **others: Any) -> None:
         super().__init__()
         self._in_ndc, where = in_ndc, type(self).__name__
-        given = {"R": torch.eye(3)[None] if R is None else R, "T": ((0, 0, 0),) if T is None else T}
+        given = {
+            "R": torch.eye(3, device=device)[None] if R is None else R,
+            "T": torch.zeros(1, 3, device=device) if T is None else T,
+        }
         fields = {n: v if v is None else as_floats(v, device) for n, v in (given | others).items()}
         for name, shape in {"R": ("N", 3, 3), "T": ("N", 3), "K": ("N", 4, 4)}.items():
             if (field := fields[name]) is not None:

@@ -57,12 +57,12 @@ class _Compositor(nn.Module):
         given, channels = kwargs.get("background_color", self.background_color), image.shape[3]
         if given is None:
             return image
-        color = as_floats(given, "cpu" if not isinstance(given, Tensor) else given.device)
+        color = as_floats(given, image.device)
         if hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0:
             shapes = (channels,), (channels - 1,)
             checks.shape(type(self).__name__, "background_color", color, *shapes)
             color = F.pad(color, (0, channels - len(color)), value=1.0)
-        return image.where(nearest[..., None] >= 0, color.to(image, non_blocking=image.is_cuda))
+        return image.where(nearest[..., None] >= 0, color.to(image.dtype))
 
 
 class AlphaCompositor(_Compositor):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rastergrad.compat.pytorch3d.transforms import Device
+from rastergrad.compat.pytorch3d.transforms import Device, as_floats
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import expand_runs
+from rastergrad.ops.core.upload import upload
 
 Batch = Tensor | Sequence[Tensor]  # padded [N, P, C], or N of [P_n, C]
 
@@ -92,17 +93,17 @@ class Pointclouds:
         return self._most == 0
 
     def num_points_per_cloud(self) -> Tensor:
-        return torch.tensor(self._counts, dtype=torch.int64).to(self.device, non_blocking=True)
+        return upload(torch.tensor(self._counts, dtype=torch.int64), self.device)
 
     def cloud_to_packed_first_idx(self) -> Tensor:
         counts = self.num_points_per_cloud()
         return counts.cumsum(0) - counts
 
     def packed_to_cloud_idx(self) -> Tensor:
-        return expand_runs(self.num_points_per_cloud())[0]
+        return expand_runs(self.num_points_per_cloud(), sum(self._counts))[0]
 
     def padded_to_packed_idx(self) -> Tensor:
-        cloud, place = expand_runs(self.num_points_per_cloud())
+        cloud, place = expand_runs(self.num_points_per_cloud(), sum(self._counts))
         return cloud * self._most + place
 
     def get_cloud(self, index: int) -> tuple[Tensor | None, ...]:
@@ -169,7 +170,7 @@ class Pointclouds:
         return self
 
     def scale_(self, scale: float | Tensor) -> "Pointclouds":
-        factors = torch.as_tensor(scale, device=self.device).expand(len(self))
+        factors = as_floats(scale, self.device).expand(len(self))
         self._set("points", [c * f for c, f in zip(self.points_list(), factors, strict=True)])
         return self
 

@@ -12,6 +12,7 @@ from rastergrad.compat.pytorch3d.compositors import AlphaCompositor
 from rastergrad.compat.pytorch3d.pointclouds import Pointclouds
 from rastergrad.compat.pytorch3d.transforms import Transform3d, divide_by_w
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.chunks import take
 
 ImageSize = int | tuple[int, int]
 
@@ -132,7 +133,7 @@ class PointsRenderer(nn.Module):
         point, _, distance = self.rasterizer(point_clouds, **kwargs)
         clouds, radius = _for_each_view(point_clouds, len(point)), settings.radius
         if isinstance(radius, Tensor) and radius.dim() > 0:
-            packed = radius.expand(len(point), -1).take(clouds.padded_to_packed_idx())
+            packed = take(radius.expand(len(point), -1).flatten(), clouds.padded_to_packed_idx())
             radius = torch.cat([packed, packed.new_ones(1)])[point]  # empty slots read the last
         alphas = (1 - distance / radius**2).movedim(3, 1)
         features = clouds.features_packed().T

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.upload import upload
 from rastergrad.render.camera import Camera
 
 Device = torch.device | str
@@ -39,17 +40,21 @@ class Transform3d:
 
 
 def divide_by_w(homogeneous: Tensor, eps: float | None) -> Tensor:  # [..., 4] -> [..., 3]
-    """NaN where w is 0, with a gradient of 0."""
+    """NaN, with a gradient of 0, where w is 0 or so small that the gradient would overflow."""
     xyz, w = homogeneous.split([3, 1], -1)
     if eps is not None:
         w = torch.where(w < 0, w.clamp(max=-eps), w.clamp(min=eps))
-    return torch.where(w != 0, xyz / w.where(w != 0, 1.0), torch.nan)
+    with torch.no_grad():
+        usable = (xyz / w.square()).norm(1, -1, keepdim=True) < torch.inf
+    return torch.where(usable, xyz / w.where(usable, 1.0), torch.nan)
 
 
 def as_floats(values: Any, device: Device) -> Tensor:
     """A number, sequence or tensor, as a floating-point tensor of at least one dimension."""
-    tensor = torch.as_tensor(values, device=device)
-    tensor = tensor if isinstance(values, Tensor) and tensor.is_floating_point() else tensor.float()
+    if isinstance(values, Tensor):
+        tensor = values.to(device, values.dtype if values.is_floating_point() else torch.float32)
+    else:
+        tensor = upload(torch.as_tensor(values, dtype=torch.float32), device)
     return tensor if tensor.dim() else tensor[None]
 
 

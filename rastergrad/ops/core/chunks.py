@@ -28,9 +28,12 @@ def slices(costs: Tensor, budget: int) -> Iterator[slice]:
     return map(slice, [0, *cuts], cuts)
 
 
-def expand_runs(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of lengths `counts` [N] laid end to end: each item's run, and its place in it."""
-    run = torch.repeat_interleave(counts.long())
+def expand_runs(counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
+    """For runs of lengths `counts` [N] laid end to end: each item's run, and its place in it.
+
+    Without the `total` of the counts, this waits for the device.
+    """
+    run = torch.repeat_interleave(counts.long(), output_size=total)
     starts = counts.cumsum(0) - counts
     return run, torch.arange(len(run), device=counts.device) - starts.index_select(0, run)
 
@@ -56,6 +59,13 @@ def take(fields: Fields, index: Tensor | slice) -> Fields:
         taken = fields[index] if isinstance(index, slice) else fields.index_select(0, index)
         return cast(Fields, taken)
     return type(fields)(*(take(field, index) for field in fields))  # type: ignore[attr-defined]
+
+
+def add_rows(target: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """`target[index] += values`, in the same order on every run. Returns `target`."""
+    if target.is_cuda:  # where `index_add` uses atomics, and `index_put` sorts
+        return target.index_put_((index,), values, accumulate=True)
+    return target.index_add_(0, index, values)
 
 
 def spread(values: Tensor, index: Tensor, like: Tensor) -> Tensor:

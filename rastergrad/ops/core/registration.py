@@ -28,7 +28,9 @@ def register(op: "Op[Any]", options_type: type) -> Any:
         return _unflatten(options_type, iter(values))
 
     def forward(inputs: list[Tensor], *values: Any) -> list[Tensor]:
-        return _fill(op.kernels.forward(options_from(values), *_thin(inputs)))
+        # `opcheck` adds all results into the first, which therefore cannot be an integer.
+        lead = inputs[0].new_empty(0, dtype=torch.float32)
+        return [lead, *_fill(op.kernels.forward(options_from(values), *_thin(inputs)))]
 
     def backward(
         inputs: list[Tensor], kept: list[Tensor], grads: list[Tensor], needed: Any, *values: Any
@@ -47,10 +49,12 @@ def register(op: "Op[Any]", options_type: type) -> Any:
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         tensors, *values = inputs
         needed = [tensor.requires_grad for tensor in tensors]
-        op.remember(ctx, options_from(values), needed, _thin(tensors), _thin(output))
+        op.remember(ctx, options_from(values), needed, _thin(tensors), _thin(output[1:]))
 
     def differentiate(ctx: Any, grads: list[Tensor | None]) -> Any:
-        values = _flatten(ctx.options)
+        values, grads = _flatten(ctx.options), grads[1:]
+        if torch.is_grad_enabled():  # as it is under `create_graph`, where a backend allows that
+            return list(op.differentiate_portable(ctx, grads)), *[None] * len(values)
         tensors = map(_fill, (*op.recall(ctx), grads))
         found = _thin(backward_operator(*tensors, list(ctx.needed), *values))
         return list(found), *[None] * len(values)
@@ -60,7 +64,7 @@ def register(op: "Op[Any]", options_type: type) -> Any:
 
 
 def call(operator: Any, options: tuple[Any, ...], inputs: "Tensors") -> "Tensors":
-    return _thin(operator(_fill(inputs), *_flatten(options)))
+    return _thin(operator(_fill(inputs), *_flatten(options))[1:])
 
 
 def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -> Any:

@@ -103,7 +103,7 @@ def _bins_touched(cells: Box, shown: tl.tensor, level: tl.tensor) -> tuple[tl.te
 def _chosen_level(totals: Pointer, programs: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     """How often the cell must be doubled for all entries to fit."""
     level = tl.arange(0, LEVELS)
-    entries = tl.load(totals + level * programs + programs - 1)
+    entries = tl.load(totals + level.to(tl.int64) * programs + programs - 1)
     return tl.min(tl.where(entries <= capacity, level, LEVELS))
 
 
@@ -130,7 +130,7 @@ def _count_entries(
     )
     touched, _ = _bins_touched(cells, discs.has_pixels(box)[:, None], level[None, :])
     total = tl.sum(touched.to(tl.int64), 0)
-    tl.store(totals + level * tl.num_programs(0) + tl.program_id(0), total)
+    tl.store(totals + level.to(tl.int64) * tl.num_programs(0) + tl.program_id(0), total)
 
 
 @exact_kernel
@@ -153,7 +153,7 @@ def _write_entries(
 ) -> None:
     cloud = Cloud(clip, radii, count, radii_stride, radius, Frame(height, width, perspective))
     view, index, disc, box = own_discs(cloud, near, far, BLOCK)
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     level, cells = _chosen_level(totals, programs, capacity), _in_cells(box, SIDE)
     touched, across = _bins_touched(cells, discs.has_pixels(box), level)
     start = tl.load(totals + level * programs + program) - tl.cumsum(touched, 0, reverse=True)
@@ -163,7 +163,7 @@ def _write_entries(
         cell = (view * tl.cdiv(height, SIDE) + row) * tl.cdiv(width, SIDE) + column
         tl.store(keys + start + step, (cell << 32) + depth_rank(disc.depth), step < touched)
         tl.store(owners + start + step, index, step < touched)
-    used = tl.load(totals + level * programs + programs - 1).to(tl.int32)
+    used = tl.load(totals + level * programs + programs - 1)
     for first in range(used + program * BLOCK, capacity, programs * BLOCK):
         spare = first + tl.arange(0, BLOCK)
         tl.store(keys + spare, UNUSED, spare < capacity)
@@ -184,10 +184,11 @@ def _finish_bins(
     across: tl.int32,
 ) -> None:
     item = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    source = tl.load(order + item, item < capacity, other=0)
-    tl.store(entries + item, tl.load(owners + source), item < capacity)
+    level = _chosen_level(totals, programs, capacity)
+    used = item < tl.load(totals + level.to(tl.int64) * programs + programs - 1)
+    source = tl.load(order + item, used, other=0)
+    tl.store(entries + item, tl.load(owners + source, used, other=-1), item < capacity)
     if tl.program_id(0) * BLOCK < cell_count:
-        level = _chosen_level(totals, programs, capacity)
         row, column = item // across % down, item % across
         first_cell = item + (_first_cell(_bin_of(row, level), level) - row) * across
         first_cell += _first_cell(_bin_of(column, level), level) - column

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread, take
+from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, spread, take
 from rastergrad.ops.core.op import Op
 
 Mode = Literal["alpha", "sum", "normalized"]
 
 LEAST_TOTAL = 1e-4
+MAX_ROWS = 2**31 - 1
 
 
 class Options(NamedTuple):
@@ -36,6 +37,8 @@ def composite(
     checks.integer(where, "point", point, ("B", "H", "W", "K"))
     alphas = checks.geometry(where, "alphas", alphas, point.shape)
     checks.floating(where, "features", features, ("P", "C"), (1, "P", "C"), (len(point), "P", "C"))
+    if features.shape[-2] > MAX_ROWS:
+        raise ValueError(f"{where}: features may have {MAX_ROWS} rows, got {features.shape[-2]}")
     if point.is_cpu:
         checks.index_range_on_cpu(where, "point", point.clamp(min=-1), features.shape[-2], -1)
     return _composite(Options(mode), features, point, alphas)[0]  # type: ignore[no-any-return]
@@ -53,7 +56,7 @@ def weighted_sum(table: Tensor, rows: Tensor, filled: Tensor, weights: Tensor) -
     """The `rows` [N, K] of `table` [*, C] summed under `weights`; only `filled` slots are read."""
     slot = filled.flatten().nonzero()[:, 0]
     terms = take(table, rows.take(slot)) * take(weights.flatten(), slot)[:, None]
-    return terms.new_zeros(len(rows), table.shape[1]).index_add(0, slot // rows.shape[1], terms)
+    return add_rows(terms.new_zeros(len(rows), table.shape[1]), slot // rows.shape[1], terms)
 
 
 def pixels_per_chunk(table: Tensor, slots: int) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rastergrad.ops.core import xp
+from rastergrad.ops.core.clip_space import in_reach
 from rastergrad.ops.core.xp import Bound
 
 # In pixels. The square of a smaller radius could not be divided by.
@@ -15,6 +16,8 @@ BOX_SCALE, BOX_MARGIN = 1 + 2.0**-20, 2.0**-7
 LEAST_CLEARNESS = 2.0**-30
 # Less light than this changes neither a colour nor a gradient.
 DARK = 2.0**-20
+# A pixel's depth is divided by its weighted sum of w. Below this, that gradient would overflow.
+FAINT = 2.0**-64
 
 
 class Frame(NamedTuple):
@@ -74,7 +77,8 @@ def project_vjp(point: Point, frame: Frame, grad: Disc) -> Point:
 
 
 def may_show(point: Point, disc: Disc, near: Bound, far: Bound) -> Tensor:
-    finite = point.w * 0 + disc.x * 0 + disc.y * 0 + disc.radius * 0 + disc.depth * 0 == 0
+    finite = disc.x * 0 + disc.y * 0 + disc.radius * 0 + disc.depth * 0 == 0
+    finite = finite & in_reach(point.x, point.y, point.z, point.w)
     between = (disc.depth >= near) & (disc.depth <= far)
     return finite & between & (point.w > 0) & (disc.radius >= LEAST_RADIUS)
 

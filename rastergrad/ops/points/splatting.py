@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import even_slices, map_chunks, spread, take
+from rastergrad.ops.core.chunks import add_rows, even_slices, map_chunks, spread, take
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.points import compositing, coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Found, Geometry
@@ -112,7 +112,8 @@ def portable(
     sums = torch.cat([blend_in_chunks(*group) for group in groups])
     covered = torch.cat([pixels for pixels, _ in groups])
     color, alpha, z, w = sums.split([table.shape[1], 1, 1, 1], 1)
-    depth = torch.where(w > 0, z / w.where(w > 0, 1.0), math.inf)[:, 0]
+    faint_depth, strong = torch.where(w > 0, z / w, math.inf).detach(), w > discs.FAINT
+    depth = torch.where(strong, z / w.where(strong, 1.0), faint_depth)[:, 0]
     return (
         spread(color, covered, image),
         spread(alpha, covered, image),
@@ -125,14 +126,15 @@ def portable(
 def _fragments_until_opaque(
     options: Coverage, geometry: Geometry, disc: Disc, box: Box, opacity: Tensor
 ) -> Iterator[Found]:
-    light = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
-    least_clearness, room = light.clone(), torch.full_like(light, options.k, dtype=torch.int64)
+    least = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
+    log_light, room = torch.zeros_like(least), torch.full_like(least, options.k, dtype=torch.int64)
     for found in coverage.find_fragments(options, geometry, disc, box, room):
         pixel, position = found.pixel, coverage.pixel_position(found.pixel, options.frame)
         alphas = discs.alpha(take(disc, found.point), take(opacity, found.point), *position)
-        light.scatter_reduce_(0, pixel, discs.clearness(alphas), "prod")
-        least_clearness.scatter_reduce_(0, pixel, discs.clearness(alphas), "amin")
-        room[pixel[discs.is_opaque(take(light, pixel), take(least_clearness, pixel))]] = 0
+        clearness = discs.clearness(alphas)
+        add_rows(log_light, pixel, clearness.log())  # CUDA has no reproducible scattered product
+        least.scatter_reduce_(0, pixel, clearness, "amin")
+        room[pixel[discs.is_opaque(take(log_light, pixel).exp(), take(least, pixel))]] = 0
         yield found
 
 

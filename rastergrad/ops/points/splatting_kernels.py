@@ -284,12 +284,12 @@ def _splat_backward(
         return
     listed, start, _ = _own_entries(entries, spans, tile, cloud.frame, k, TILE)
     near = depth_bound(near_map, near_stride, tile, cloud.frame, float("-inf"))
-    inverse_w = 1 / tl.where(w > 0, w, 1.0)
+    inverse_w = 1 / tl.where(w > discs.FAINT, w, 1.0)
     # The loss is linear in each group of channels, so each walk adds its own part of all gradients.
     for channel in range(0, max(CHANNELS, 1), LANES):
         once = tl.where(channel == 0, last >= 0, False)
         by_total = load_or(grad_alpha, tile.index, once, 0.0)
-        by_z = load_or(grad_depth, tile.index, once & (w > 0), 0.0) * inverse_w
+        by_z = load_or(grad_depth, tile.index, once & (w > discs.FAINT), 0.0) * inverse_w
         by_w = -by_z * z * inverse_w
         if grad_color is not None:
             offsets, mask = _channels(tile.index, last >= 0, channel, CHANNELS, LANES)

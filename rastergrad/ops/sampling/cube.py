@@ -1,19 +1,17 @@
 """Cube maps. Each face gets a ring of its neighbours' texels, so the plain lookup has no seams."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.sampling import cube_faces
+from rastergrad.ops.sampling import cube_apron, cube_faces
 from rastergrad.ops.sampling.cube_faces import Triple
 from rastergrad.ops.sampling.lookup import sample_texture
-from rastergrad.ops.sampling.pyramid import Sizes, level_offsets, level_sizes, mip_pyramid
+from rastergrad.ops.sampling.pyramid import MAX_TEXELS, level_sizes, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
 from rastergrad.ops.sampling.texture_array import TextureArray
 
@@ -46,14 +44,11 @@ def cube_map(
     flat = [level.flatten(0, -4) for level in given]
     pyramid = mip_pyramid(flat[0] if isinstance(texture, Tensor) else flat, levels)
     sizes = level_sizes(pyramid.given_sizes, pyramid.table.shape[0])
-    source, corners, around_corners, table = _apron_layout(sizes, pyramid.texels.device)
-    texels = pyramid.texels.unflatten(0, (-1, 6)).flatten(1, 2)
-    ringed = texels.index_select(1, source)
-    # Three faces meet at a corner, where a fourth texel does not exist.
-    corner_values = texels.index_select(1, around_corners).unflatten(1, (-1, 3)).mean(2)
-    return CubeMap(
-        TextureArray(ringed.index_copy_(1, corners, corner_values), table, pyramid.channels)
-    )
+    count = sum([6 * (side + 2) ** 2 for side, _ in sizes])
+    if count > MAX_TEXELS:
+        raise ValueError(f"cube_map: levels must hold at most {MAX_TEXELS} texels, got {count}")
+    texels, table = cube_apron.add_aprons(cube_apron.Options(count), pyramid.texels, pyramid.table)
+    return CubeMap(TextureArray(texels, table, pyramid.channels))
 
 
 def sample_cube(
@@ -96,50 +91,6 @@ def portable(options: Options, directions: Tensor, derivatives: Tensor | None) -
     if derivatives is None:
         return face, uv, None
     return face, uv, torch.stack([u.dx, u.dy, v.dx, v.dy], -1).unflatten(-1, (2, 2))
-
-
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)
-def _apron_layout(sizes: Sizes, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each ringed texel's source, the corners, the three sources of each, and the array's table."""
-    offsets = level_offsets(sizes)
-    sources, corners, around_corners, rows, first = [], [], [], [], 0
-    for (side, _), offset in zip(sizes, offsets, strict=False):
-        source = _ringed_sources(side, offset, offsets[-1])
-        for outer_row, inner_row in (0, 1), (side + 1, side):
-            for outer, inner in (0, 1), (side + 1, side):
-                corners.append(
-                    first + torch.arange(6) * (side + 2) ** 2 + outer_row * (side + 2) + outer
-                )
-                around_corners.append(
-                    source[:, [outer_row, inner_row, inner_row], [inner, outer, inner]]
-                )
-        sources.append(source.flatten())
-        rows.append([(first + face * (side + 2) ** 2, side + 2, side + 2, 0) for face in range(6)])
-        first += source.numel()
-    table = torch.tensor(rows, dtype=torch.int32).transpose(0, 1).contiguous()
-    source, corner, around = torch.cat(sources), torch.cat(corners), torch.cat(around_corners)
-    return source.to(device), corner.to(device), around.flatten().to(device), table.to(device)
-
-
-def _ringed_sources(side: int, offset: int, face_stride: int) -> Tensor:  # [6, S + 2, S + 2] int32
-    face = torch.arange(6, dtype=torch.int32)[:, None]
-    inside = offset + face * face_stride + torch.arange(side * side, dtype=torch.int32)
-    source = F.pad(inside.view(6, side, side), (1, 1, 1, 1))
-    # In half texels from a face's centre, the texel past an edge lies on the cube's next side.
-    along = torch.arange(1 - side, side, 2).expand(6, -1).float()
-    edge, out = torch.full_like(along, side), torch.full_like(along, side - 1)
-    for ring, across, down in (
-        (source[:, 1:-1, 0], -edge, along),
-        (source[:, 1:-1, -1], edge, along),
-        (source[:, 0, 1:-1], along, -edge),
-        (source[:, -1, 1:-1], along, edge),
-    ):
-        point = cube_faces.from_face(Triple(across, down, out), face)
-        neighbour = cube_faces.face_of(point)
-        column, row, _ = ((c.int() + side) // 2 for c in cube_faces.to_face(point, neighbour))
-        ring[:] = offset + neighbour * face_stride + row * side + column
-    return source
 
 
 _cube_uv = Op("cube_uv", Options, portable, f"{__name__}_kernels")

@@ -52,6 +52,21 @@ def from_face(vector: Triple, face: Tensor) -> Triple:
     )
 
 
+def texel_at(face: Tensor, row: Tensor, column: Tensor, side: Tensor, face_stride: int) -> Tensor:
+    """A texel's number. A `row` or else a `column` one past the face's edge is on the next face."""
+    # In half texels from the face's centre, such a texel lies on the cube's next side.
+    across, down = (
+        xp.clamp(2 * column + 1 - side, -side, side),
+        xp.clamp(2 * row + 1 - side, -side, side),
+    )
+    out = xp.where(xp.maximum(xp.abs(across), xp.abs(down)) == side, side - 1, side)
+    point = from_face(Triple(across * 1.0, down * 1.0, out * 1.0), face)
+    face = face_of(point)
+    on_face = to_face(point, face)
+    row, column = (xp.to_int(on_face.second) + side) >> 1, (xp.to_int(on_face.first) + side) >> 1
+    return face * face_stride + row * side + column
+
+
 def _on_face(
     value: Triple, dx: Triple, dy: Triple, face: Tensor
 ) -> tuple[Varying, Varying, Varying]:

@@ -11,7 +11,7 @@ from rastergrad.ops.core import checks
 from rastergrad.ops.core.launch import Pointer, blocks, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.scatter import launch_scatter
-from rastergrad.ops.sampling.grid import Options
+from rastergrad.ops.sampling.grid import MAX_TEXELS, Options
 from rastergrad.ops.sampling.grid_filter_kernels import gather, scatter
 from rastergrad.ops.sampling.grid_tap_kernels import patch_of
 from rastergrad.ops.sampling.layout_kernels import Layout, rearranged
@@ -66,7 +66,7 @@ class _Call:
     def arguments(self, rows: int, columns: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
         """The programs, scalars and constants for patches of `rows` × `columns` points."""
         width = self.grid.shape[-2]
-        if 2 * width <= columns or self.points < rows * width or self.points == 0:
+        if not columns < 2 * width <= MAX_TEXELS or self.points < rows * width:
             width = columns  # a list of points, which is folded to fill the patches
         programs = self.batch * blocks(width, columns) * blocks(self.points, rows * width)
         shared = int(self.input.shape[0] == 1), int(self.grid.shape[0] == 1)

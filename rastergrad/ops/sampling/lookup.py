@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, expand_runs, map_chunks, slices, spread, take
+from rastergrad.ops.core.chunks import (
+    add_rows,
+    chunk_size,
+    expand_runs,
+    map_chunks,
+    slices,
+    spread,
+    take,
+)
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.sampling import filters, footprints
@@ -177,7 +185,7 @@ def _filter(
     texel_weight = (weight * row_weight)[:, None] * column_weight
     values = take(rows, texel.flatten()).view(*texel.shape, rows.shape[1])
     colors = (values * texel_weight[..., None]).sum((0, 1))
-    return rows.new_zeros(len(finer), rows.shape[1]).index_add(0, owner, colors)
+    return add_rows(rows.new_zeros(len(finer), rows.shape[1]), owner, colors)
 
 
 def _axis(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.sparse.neighbours import NeighbourMap
 from rastergrad.ops.sparse.plans import Wiring
@@ -64,7 +64,7 @@ def portable(
         offset, place = present.nonzero(as_tuple=True)
         gathered = take(rows, neighbours[offset, place].long()).split(present.sum(1).tolist())
         products = torch.cat([*map(torch.mm, gathered, matrices)])
-        return rows.new_zeros(present.shape[1], weight.shape[2]).index_add(0, place, products)
+        return add_rows(rows.new_zeros(present.shape[1], weight.shape[2]), place, products)
 
     # Each chunk's backward fills all the features with zeros, so many rows need large chunks.
     chunk = max(4 * chunk_size(features), 2 * len(features)) // len(table) + 1

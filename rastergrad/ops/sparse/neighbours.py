@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.upload import upload
 from rastergrad.ops.sparse.plans import Wiring, plan_for, wiring_of_pairs
 from rastergrad.ops.sparse.search import find_neighbours
 from rastergrad.ops.sparse.sites import Sites, check_extents, keys_of, sites_from_keys
@@ -137,12 +138,13 @@ def _wire_in_place(where: str, sites: Sites, window: Window) -> Wiring:
         range(-padding, size * dilation - padding, dilation)
         for size, _, padding, dilation, _ in zip(*window[1:], strict=True)
     ]
-    shifts = keys_of(torch.tensor(list(itertools.product([0], *steps))), extents)
+    offsets = torch.tensor(list(itertools.product([0], *steps)))
+    shifts = upload(keys_of(offsets, extents), sites.indices.device)
     keys = keys_of(sites.indices, extents)[sites.order]
-    table = find_neighbours(keys, sites.order, shifts.to(keys.device, non_blocking=True))
+    table = find_neighbours(keys, sites.order, shifts)
     if all(size % 2 for size in window.kernel_size):
         return Wiring(len(sites), plan_for(table), None)
-    mirrored = find_neighbours(keys, sites.order, (-shifts).to(keys.device, non_blocking=True))
+    mirrored = find_neighbours(keys, sites.order, -shifts)
     return Wiring(len(sites), plan_for(table), plan_for(mirrored))
 
 

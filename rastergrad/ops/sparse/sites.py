@@ -52,6 +52,8 @@ def checked_sites(
         ) from None
     check_extents(where, extents)
     checks.integer(where, "indices", indices, ("M", len(extents)))
+    if len(indices) > MAX_INDEX:
+        raise ValueError(f"{where}: indices may have {MAX_INDEX} rows, got {len(indices)}")
     outside = ((indices < 0) | (indices >= indices.new_tensor(extents))).any(1)
     keys, order = keys_of(indices, extents).sort()
     repeated = keys[1:] == keys[:-1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import take
+from rastergrad.ops.core.chunks import add_rows, take
 from rastergrad.ops.sparse.sites import check_extents, keys_of, sites_from_keys
 from rastergrad.ops.sparse.tensor import SparseConvTensor
 
@@ -71,7 +71,7 @@ def voxelize(
 
     def summed(values: Tensor) -> Tensor:  # [P, K, C] -> [M, C]
         zeros = values.new_zeros(len(sites), values.shape[2])
-        return zeros.index_add(0, rows.flatten(), values.flatten(0, 1))
+        return add_rows(zeros, rows.flatten(), values.flatten(0, 1))
 
     mass = summed(weights[..., None])
     means = summed(weights[..., None] * features[:, None]) / mass.where(mass > 0, 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
@@ -83,7 +83,8 @@ def portable(
     pairs, amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
     change = amount[:, None] * (take(rows, pairs.own) - take(rows, pairs.other))
-    return (rows.index_add(0, pairs.other.where(amount > 0, pairs.own), change).view(color.shape),)
+    blended = add_rows(rows.clone(), pairs.other.where(amount > 0, pairs.own), change)
+    return (blended.view(color.shape),)
 
 
 _antialias = Op("antialias", Options, portable, f"{__name__}_kernels", keeps=(1,))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rastergrad.ops.core import xp
+from rastergrad.ops.core.clip_space import in_reach
 
 INFINITY = float("inf")
 # A corner on the camera plane is moved off it by this share of its distance from the axis.
@@ -70,7 +71,7 @@ def project(clip: Corner, height: int, width: int) -> Corner:
     shrink = xp.reciprocal(xp.maximum(xp.abs(clip.w), (xp.abs(clip.x) + xp.abs(clip.y)) * NUDGE))
     x, y, z = clip.x * shrink, clip.y * shrink, clip.z * shrink
     one = xp.ones_like(x)
-    finite = xp.abs(x) + xp.abs(y) + xp.abs(z) + xp.abs(clip.w) < INFINITY
+    finite = in_reach(clip.x, clip.y, clip.z, clip.w) & (xp.abs(z) < INFINITY)
     w = xp.where(finite, xp.where(clip.w > 0, one, -one), 0.0)
     return Corner(
         x * (width * 0.5) + w * ((width - 1) * 0.5),
