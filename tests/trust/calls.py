@@ -5,6 +5,7 @@ such as all geometry or all indices, in every call alike.
 """
 
 import inspect
+from functools import partial, wraps
 
 import torch
 from harness import cloud, soup
@@ -78,16 +79,31 @@ def ripple(like):
     return torch.arange(like.numel(), device=like.device).view(like.shape).cos().to(like.dtype)
 
 
+def with_setup(build):
+    """For a call whose modules are built once: `build` returns the function that renders them."""
+    return wraps(build)(lambda **tensors: build(**tensors)())
+
+
+def stepper(call, tensors, upstream=ripple):
+    """A function that takes a `step`, with what `tensors` hold at the time."""
+    leaves = leaves_of(tensors)
+    wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    forward = call.__wrapped__(**leaves) if call in RENDERERS else partial(call, **leaves)
+
+    def take_step():
+        outputs = listed(forward())
+        used = [output for output in outputs if output.requires_grad]
+        grads = torch.autograd.grad(
+            used, [*wanted.values()], [*map(upstream, used)], materialize_grads=True
+        )
+        return [output.detach() for output in outputs], dict(zip(wanted, grads, strict=True))
+
+    return take_step
+
+
 def step(call, tensors, upstream=ripple):
     """The outputs, and by name the gradient of each floating-point tensor."""
-    leaves = leaves_of(tensors)
-    outputs = listed(call(**leaves))
-    used = [output for output in outputs if output.requires_grad]
-    wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-    grads = torch.autograd.grad(
-        used, [*wanted.values()], [*map(upstream, used)], materialize_grads=True
-    )
-    return [output.detach() for output in outputs], dict(zip(wanted, grads, strict=True))
+    return stepper(call, tensors, upstream)()
 
 
 def assert_same(found, expected, tolerance=1e-4):
@@ -153,34 +169,34 @@ def sparse_conv(site_features, sites, weight):
 
 
 def cameras(pose):
-    return rg.Camera(pose, pose.new_full((1, 2), 10.0), pose.new_full((1, 2), 4.0), SIZE)
+    focal, center = pose.new_full((1, 2), SIZE[1] + 1), pose.new_full((1, 2), SIZE[1] // 2)
+    return rg.Camera(pose, focal, center, SIZE)
 
 
 def textured_mesh(vertices, faces, texture, uv):
     return rg.Mesh(vertices, faces, uv=uv, texture=rg.Texture(texture, anisotropy=2))
 
 
+@with_setup
 def texture_renderer(vertices, faces, texture, uv, pose):
-    return rg.TextureRenderer()(textured_mesh(vertices, faces, texture, uv), cameras(pose))
+    return partial(rg.TextureRenderer(), textured_mesh(vertices, faces, texture, uv), cameras(pose))
 
 
+@with_setup
 def point_renderer(positions, colors, radii, opacities, pose):
     points = rg.PointCloud(positions, colors, radii=radii, opacities=opacities)
-    return rg.PointRenderer()(points, cameras(pose))
+    return partial(rg.PointRenderer(), points, cameras(pose))
 
 
-def lit_scene(vertices, faces, texture, uv, positions, colors, radii, cube, light):
-    return rg.Scene(
+@with_setup
+def scene(vertices, faces, texture, uv, positions, colors, radii, cube, light, pose):
+    things = rg.Scene(
         mesh=textured_mesh(vertices, faces, texture, uv),
         dust=rg.PointCloud(positions, colors, radii=radii, opacities=0.7),
         lights=[rg.AmbientLight(), rg.PointLight(light, 9.0)],
         background=rg.Environment(cube),
     )
-
-
-def scene(vertices, faces, texture, uv, positions, colors, radii, cube, light, pose):
-    things = lit_scene(vertices, faces, texture, uv, positions, colors, radii, cube, light)
-    return things.render(cameras(pose), normals=True)
+    return partial(things.render, cameras(pose), normals=True)
 
 
 def nvdiffrast(clip, faces, texture, uv):

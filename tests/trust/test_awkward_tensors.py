@@ -53,7 +53,9 @@ def test_expanded_tensors_and_gradients(call):
     calls.assert_same(found, calls.step(call, dense, torch.ones_like))
 
 
-@pytest.mark.parametrize("call", [*calls.DENSE_OPS, calls.sparse_conv])
+@pytest.mark.parametrize(
+    "call", [calls.rasterize_and_interpolate, calls.splat_points, calls.composite, calls.mmcv_conv]
+)
 def test_misaligned_and_expanded_tensors_on_cuda(call, cuda):
     """Kernels are compiled for aligned addresses, which the interpreter knows nothing of."""
     tensors = with_expanded_rows(calls.arguments(call, cuda))
@@ -78,6 +80,16 @@ def test_second_derivatives_of_renderers_and_drop_ins(call, kernels):
     for name, grad in expected.items():
         assert grad.norm() > 0 or (call, name) == (calls.drtk_lookup, "slopes"), name
         assert relative_error(found[name], grad) < 2e-3, name
+
+
+def test_a_deterministic_scene_has_the_same_gradients(device, request):
+    """In this mode `torch.empty` holds NaN, so this also finds reads of what was never written."""
+    tensors = calls.sample_tensors()
+    with ops.use_schedule("portable"):
+        _, expected = calls.step(calls.scene, calls.arguments(calls.scene, "cpu", tensors))
+    request.getfixturevalue("deterministic")
+    _, found = calls.step(calls.scene, calls.arguments(calls.scene, device, tensors))
+    assert max(relative_error(found[name], grad) for name, grad in expected.items()) < 1e-3
 
 
 @pytest.mark.parametrize("call", calls.DENSE_OPS)

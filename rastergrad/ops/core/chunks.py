@@ -10,10 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 Fields = TypeVar("Fields")
 
+CPU_CHUNK, GPU_CHUNK = 1 << 17, 1 << 22
+
 
 def chunk_size(like: Tensor) -> int:
     """How many items to work on at once: a CPU wants them in cache, a GPU wants few launches."""
-    return 1 << 17 if like.is_cpu else 1 << 22
+    return CPU_CHUNK if like.is_cpu else GPU_CHUNK
 
 
 def slices(costs: Tensor, budget: int) -> Iterator[slice]:

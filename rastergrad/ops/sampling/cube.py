@@ -41,14 +41,19 @@ def cube_map(
                 f"cube_map: faces must be square, with sides of at most {MAX_CUBE_SIDE}, "
                 f"got {level.shape[-3]}×{level.shape[-2]}"
             )
+    # Levels that are given may be any in number, while those that are averaged always fit.
+    if (count := _ringed_count([level.shape[-2] for level in given[:levels]])) > MAX_TEXELS:
+        raise ValueError(f"cube_map: levels must hold at most {MAX_TEXELS} texels, got {count}")
     flat = [level.flatten(0, -4) for level in given]
     pyramid = mip_pyramid(flat[0] if isinstance(texture, Tensor) else flat, levels)
     sizes = level_sizes(pyramid.given_sizes, pyramid.table.shape[0])
-    count = sum([6 * (side + 2) ** 2 for side, _ in sizes])
-    if count > MAX_TEXELS:
-        raise ValueError(f"cube_map: levels must hold at most {MAX_TEXELS} texels, got {count}")
+    count = _ringed_count([side for side, _ in sizes])
     texels, table = cube_apron.add_aprons(cube_apron.Options(count), pyramid.texels, pyramid.table)
     return CubeMap(TextureArray(texels, table, pyramid.channels))
+
+
+def _ringed_count(sides: Sequence[int]) -> int:
+    return sum([6 * (side + 2) ** 2 for side in sides])
 
 
 def sample_cube(

@@ -12,14 +12,14 @@ from rastergrad.ops.sampling import cube_faces
 
 
 class Options(NamedTuple):
-    count: int  # of one cube's texels, with the rings
+    texel_count: int  # of one cube, with the rings
 
 
 def portable(
     options: Options,
     texels: Tensor,  # [6 B, N, C'] a pyramid for each face
     table: Tensor,  # [L, 4]
-) -> tuple[Tensor, Tensor]:  # [B, count, C'] by level and then by face, and their table [6, L, 4]
+) -> tuple[Tensor, Tensor]:  # [B, N', C'] by level and then by face, and their table [6, L, 4]
     layout = _layout(tuple(int(side) for side in table[:, 1]))
     source, corners, around_corners, table = (part.to(texels.device, copy=True) for part in layout)
     texels = torch.unflatten(texels, 0, (-1, 6)).flatten(1, 2)

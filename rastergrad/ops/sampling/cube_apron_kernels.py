@@ -18,7 +18,7 @@ VALUES_PER_PROGRAM = 1024
 
 
 def forward(options: Options, texels: Tensor, table: Tensor) -> Tensors:
-    ringed = texels.new_empty(texels.shape[0] // 6, options.count, texels.shape[2])
+    ringed = texels.new_empty(texels.shape[0] // 6, options.texel_count, texels.shape[2])
     ringed_table = table.new_empty(6, table.shape[0], 4)
     programs, scalars, constants = _layout(options, texels, table)
     _add_aprons(programs, ringed, ringed_table, texels, table, *scalars, **constants)
@@ -44,8 +44,12 @@ def _layout(
 ) -> tuple[int, tuple[int, ...], dict[str, Any]]:
     faces, face_stride, padded = texels.shape
     block = max(VALUES_PER_PROGRAM // power_of_two(max(padded, 4)), 1)
-    scalars = options.count, face_stride, table.shape[0]
-    return faces // 6 * blocks(options.count, block), scalars, {"PADDED": padded, "BLOCK": block}
+    scalars = options.texel_count, face_stride, table.shape[0]
+    return (
+        faces // 6 * blocks(options.texel_count, block),
+        scalars,
+        {"PADDED": padded, "BLOCK": block},
+    )
 
 
 @triton.jit

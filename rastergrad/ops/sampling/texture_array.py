@@ -26,13 +26,13 @@ def texture_array(pyramids: Sequence[Pyramid]) -> TextureArray:
     if len(channels) != 1:
         raise ValueError(f"{where}: pyramids must have one channel count, got {sorted(channels)}")
     batch = checks.batch(where, **{f"pyramid {i}": p.texels for i, p in enumerate(pyramids)})
+    if (count := sum([pyramid.texels.shape[1] for pyramid in pyramids])) > MAX_TEXELS:
+        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got {count}")
     level_count = max(pyramid.table.shape[0] for pyramid in pyramids)
     tables, first_texel = [], 0
     for texels, table, _, _ in pyramids:
         table = torch.cat([table, table[-1:].expand(level_count - table.shape[0], -1)])
         tables.append(table + F.pad(table.new_full((1,), first_texel), (0, 3)))
         first_texel += texels.shape[1]
-        if first_texel > MAX_TEXELS:
-            raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got more")
     texels = torch.cat([pyramid.texels.expand(batch, -1, -1) for pyramid in pyramids], 1)
     return TextureArray(texels, torch.stack(tables), channels.pop())

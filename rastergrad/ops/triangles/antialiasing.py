@@ -80,10 +80,10 @@ def portable(
 
     found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)))
     counted = found[:, 1].nonzero()[:, 0]
-    pairs, amount = take(pairs, counted), take(found[:, 0], counted)
+    (own, other, _), amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
-    change = amount[:, None] * (take(rows, pairs.own) - take(rows, pairs.other))
-    blended = add_rows(rows.clone(), pairs.other.where(amount > 0, pairs.own), change)
+    change = amount[:, None] * (take(rows, own) - take(rows, other))
+    blended = add_rows(rows.clone(), other.where(amount > 0, own), change)
     return (blended.view(color.shape),)
 
 
