@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, take
 from rastergrad.ops.core.op import Op, Tensors
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
@@ -82,10 +82,11 @@ def portable(
 
     found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)))
     counted = found[:, 1].nonzero()[:, 0]
-    pairs, amount = take(pairs, counted), take(found[:, 0], counted)
+    (own, other, _), amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
-    change = amount[:, None] * (take(rows, pairs.own) - take(rows, pairs.other))
-    return (rows.index_add(0, pairs.other.where(amount > 0, pairs.own), change).view(color.shape),)
+    change = amount[:, None] * (take(rows, own) - take(rows, other))
+    blended = add_rows(rows.clone(), other.where(amount > 0, own), change)
+    return (blended.view(color.shape),)
 
 
 _antialias = Op("antialias", Options, portable, f"{__name__}_kernels", keeps=(1,))
