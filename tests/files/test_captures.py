@@ -170,3 +170,16 @@ def test_bad_capture_names_the_file_and_the_cause(tmp_path, files, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(rg.FileError, match=message):
         rg.load_capture(tmp_path)
+
+
+def test_a_batch_is_scaled_down_but_never_up_and_follows_the_geometry():
+    cameras = rg.Camera.look_at([(0, 0, 3), (3, 0, 0)], size=(20, 40))
+    masks = torch.ones(2, 20, 40)
+    masks[1] = 0
+    capture = rg.Capture.from_tensors(cameras, torch.full((2, 20, 40, 3), 0.25), masks)
+    small, photos, masks = capture.batch(10, like=torch.zeros(1, dtype=torch.float64))
+    assert (small.size, small.focal.dtype) == ((5, 10), torch.float64)
+    torch.testing.assert_close(small.focal.float(), cameras.focal / 4)
+    torch.testing.assert_close(photos, torch.full((2, 5, 10, 3), 0.25))
+    torch.testing.assert_close(masks.mean((1, 2, 3)), torch.tensor([1.0, 0.0]))
+    assert capture.batch(1000, like=photos)[0].size == (20, 40)

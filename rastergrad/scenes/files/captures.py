@@ -71,6 +71,19 @@ class Capture:
         size = size or self.cameras.size
         return torch.stack([view.read(size) for view in self.views])
 
+    def batch(
+        self, side: int, like: Tensor
+    ) -> tuple[Camera, Tensor, Tensor]:  # photos [B, H, W, 3], masks [B, H, W, 1]
+        """All that a training loop needs, at most `side` pixels wide and high.
+
+        It is on the device of the geometry `like`, and the cameras are in that dtype.
+        """
+        cameras = self.cameras
+        height, width = (round(n * min(side / max(cameras.size), 1)) for n in cameras.size)
+        cameras = cameras.resized((height, width)).to(like.dtype).to(like.device)
+        photos = self.photos(cameras.size).to(like.device)
+        return cameras, photos[..., :3].contiguous(), photos[..., 3:].contiguous()
+
     @property
     def files(self) -> list[Path]:
         images = (source for view in self.views for source in (view.photo, view.mask))
