@@ -224,6 +224,33 @@ class Camera:
         focal, center = _scaled(self.focal, *ratios), _scaled(self.center, *ratios)
         return replace(self, focal=focal, center=center, size=size)
 
+    def moved(
+        self,
+        turn: Tensor,  # [B, 3] or [3]: an axis in world space, times an angle in radians
+        shift: Tensor,  # [B, 3] or [3] in world space
+        pivot: Tensor | None = None,  # [B, 3] or [3]; default: the origin
+    ) -> "Camera":
+        """The cameras swung about `pivot` and then shifted. Differentiable, also at zero.
+
+        To refine poses, fit `turn` and `shift` from zero with the subject's centre as `pivot`.
+        """
+        where, (axes, offset) = "Camera.moved", self.camera_from_world[:, :3].split([3, 1], 2)
+        turn, shift, pivot = (
+            _batched(where, name, torch.zeros_like(shift) if vectors is None else vectors, 3)
+            for name, vectors in (("turn", turn), ("shift", shift), ("pivot", pivot))
+        )
+        checks.batch(where, cameras=axes, turn=turn, shift=shift, pivot=pivot)
+        turn, shift, pivot = (vectors[:, None].to(axes) for vectors in (turn, shift, pivot))
+        # Rodrigues' formula, in a form that does not divide by the angle.
+        half_turns, across = (
+            turn.norm(dim=2, keepdim=True) / math.pi,
+            torch.linalg.cross(turn, axes),
+        )
+        inward = torch.linalg.cross(turn, across) * (half_turns / 2).sinc().square() / 2
+        turned = axes + across * half_turns.sinc() + inward
+        offset = offset[..., 0] + (axes * pivot - turned * (pivot + shift)).sum(2)
+        return replace(self, camera_from_world=rigid_transform(turned, offset))
+
     @property
     def world_from_camera(self) -> Tensor:  # [B, 4, 4]
         rows, translation = self.camera_from_world[:, :3].split([3, 1], 2)

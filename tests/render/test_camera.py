@@ -138,3 +138,18 @@ def test_a_floor_that_passes_under_the_camera(device):
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(Camera.look_at(torch.randn(2, 3), size=(4, 4)), **changes)
+
+
+def test_moved_cameras_swing_about_the_pivot_and_then_shift():
+    pivot, shift = torch.tensor([1.0, 2, 3]), torch.tensor([[0.0, 0, 0], [0, 0.5, 0]])
+    camera = Camera.look_at((1, 2, 7), pivot, size=(4, 4))
+    moved = camera.moved(torch.tensor([0, math.pi / 2, 0]), shift, pivot)
+    expected = Camera.look_at(torch.tensor([5.0, 2, 3]) + shift, pivot + shift, size=(4, 4))
+    torch.testing.assert_close(moved.camera_from_world, expected.camera_from_world)
+
+
+@pytest.mark.parametrize("reach", [0.0, 1.0])
+def test_moved_cameras_have_the_right_gradients(reach):
+    camera = Camera.look_at([(1, 2, 7), (3, 0, 1)], size=(4, 4)).to(torch.float64)
+    motion = [(reach * torch.randn(2, 3).double()).requires_grad_() for _ in range(3)]
+    assert torch.autograd.gradcheck(lambda *m: camera.moved(*m).camera_from_world, motion)
