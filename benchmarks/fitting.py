@@ -25,7 +25,6 @@ import torch
 from torch import Tensor
 
 import rastergrad as rg
-from rastergrad.scenes.demo import tiled_knot
 from rastergrad.scenes.files.transforms import encode_transforms
 from rastergrad.scenes.fitting.atlas import make_atlas
 from rastergrad.scenes.fitting.sight import Shape
@@ -143,7 +142,7 @@ def repeat(arguments: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def large(arguments: argparse.Namespace) -> None:
-    count, (knot, _) = arguments.photos, tiled_knot(1024, along=2000, around=250)
+    count, knot = arguments.photos, rg.knot(1024, along=2000, around=250)
     heights = (torch.arange(count) * 0.618 % 1 * 1.9 - 0.95).asin().rad2deg()
     cameras = rg.Camera.orbit(knot.bounds, count, size=(3000, 4000), elevation=heights)
     cameras, names = (
@@ -177,7 +176,8 @@ def large(arguments: argparse.Namespace) -> None:
 
 
 def unwrap(arguments: argparse.Namespace) -> None:
-    knot, normals = tiled_knot(1, along=2000, around=250)
+    knot = rg.knot(1, along=2000, around=250)
+    normals = rg.ops.vertex_normals(knot.vertices, knot.faces)
     bumps = 0.002 * torch.randn(len(normals), 1)  # an eighth of an edge
     mesh = rg.Mesh(knot.vertices + bumps * normals, knot.faces)
     shape = Shape(mesh, DEVICE)

@@ -20,13 +20,18 @@ from rastergrad.render.texture import Material, Texture
 from rastergrad.render.texture_renderer import TextureRenderer
 from rastergrad.scenes.files.captures import Capture, load_capture
 from rastergrad.scenes.files.errors import FileError
+from rastergrad.scenes.files.gif import write_gif
 from rastergrad.scenes.files.images import read_image, write_image
 from rastergrad.scenes.files.meshes import load_mesh, save_mesh
 from rastergrad.scenes.files.points import load_points, save_points
 from rastergrad.scenes.files.srgb import linear_to_srgb, srgb_to_linear
 from rastergrad.scenes.fitting.fit import fit_texture
 from rastergrad.scenes.fitting.results import TextureFit
+from rastergrad.scenes.measures import iou, psnr, solid_mask
+from rastergrad.scenes.montage import montage, show
+from rastergrad.scenes.photography import cameras_around, photograph
 from rastergrad.scenes.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
+from rastergrad.scenes.samples import fish, fish_scan, knot
 from rastergrad.scenes.scene import Scene
 
 __all__ = [
@@ -49,20 +54,31 @@ __all__ = [
     "Texture",
     "TextureFit",
     "TextureRenderer",
+    "cameras_around",
+    "fish",
+    "fish_scan",
     "fit_texture",
+    "iou",
+    "knot",
     "laplacian_loss",
     "linear_to_srgb",
     "load_capture",
     "load_mesh",
     "load_points",
+    "montage",
     "normal_consistency_loss",
     "ops",
+    "photograph",
+    "psnr",
     "read_image",
     "save_mesh",
     "save_points",
+    "show",
     "smooth_steps",
+    "solid_mask",
     "sparse",
     "sphere",
     "srgb_to_linear",
+    "write_gif",
     "write_image",
 ]

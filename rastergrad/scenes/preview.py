@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,17 +16,19 @@ from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.point_renderer import PointRenderer
 from rastergrad.render.texture_renderer import TextureRenderer
 from rastergrad.scenes.files import ply
-from rastergrad.scenes.files.atomic import check_writable, write_files
+from rastergrad.scenes.files.atomic import check_writable
 from rastergrad.scenes.files.errors import FileError, PathLike, blaming
-from rastergrad.scenes.files.images import encode_image, to_bytes
+from rastergrad.scenes.files.gif import write_gif
+from rastergrad.scenes.files.images import write_image
 from rastergrad.scenes.files.meshes import load_mesh_and_sources
 from rastergrad.scenes.files.points import load_points
-from rastergrad.scenes.files.srgb import linear_to_srgb
-from rastergrad.scenes.fitting.streaming import Progress
+from rastergrad.scenes.fitting.streaming import Progress, quietly
+from rastergrad.scenes.photography import zoomed_to
 
 MAX_SIZE = 8192
 MAX_PIXELS = 1 << 28  # in all frames
-TURN_MILLISECONDS = 3600
+MAX_FRAMES = 360
+TURN_SECONDS = 3.6
 _SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".gif"
 # Pictures up to this size are drawn twice as large and averaged down.
 _SUPERSAMPLED = 1024
@@ -49,7 +50,7 @@ def render_file(
     elevation: float = 20.0,
     up: Sequence[float] = (0.0, 1.0, 0.0),
     device: torch.device | str = "cpu",
-    progress: Progress | None = None,
+    progress: Progress = quietly,
 ) -> None:
     """Draw a mesh or a point cloud on white. Several `frames` make one turn around `up`, as a GIF.
 
@@ -70,21 +71,19 @@ def render_file(
     factor = 2 if size <= _SUPERSAMPLED else 1
     bounds, canvas = bounding_box(outline), (factor * size, factor * size)
     cameras = Camera.orbit(bounds, frames, size=canvas, elevation=elevation, azimuth=azimuth, up=up)
-    cameras = _zoomed_to(cameras, outline)
+    cameras = zoomed_to(cameras, outline, _FILL)
     renderer = PointRenderer() if isinstance(drawn, PointCloud) else TextureRenderer(_headlight)
     drawn.to(device)
 
     def draw(frame: int) -> Tensor:  # [size, size, 3]
         image = renderer(drawn, cameras[frame]).over(1.0)[0]
-        if progress is not None:
-            progress("Rendering", frame + 1, frames)
+        progress("Rendering", frame + 1, frames)
         return F.avg_pool2d(image.movedim(2, 0), factor).movedim(0, 2).cpu()
 
     if output.suffix.lower() == ".gif":
-        encoded = _encode_gif([to_bytes(linear_to_srgb(draw(frame))) for frame in range(frames)])
+        write_gif(output, map(draw, range(frames)), seconds=TURN_SECONDS)
     else:
-        encoded = encode_image(draw(0), output.suffix)
-    write_files({output: encoded})
+        write_image(output, draw(0))
 
 
 def _headlight(surface: Surface) -> Tensor:
@@ -101,7 +100,7 @@ def _check_request(output: Path, size: int, frames: int, *angles: float) -> None
         raise FileError(output, "a turntable is written as a .gif file")
     if not 1 <= size <= MAX_SIZE:
         raise ValueError(f"render_file: size must be from 1 to {MAX_SIZE}, got {size}")
-    most = min(MAX_PIXELS // size**2, TURN_MILLISECONDS // 10)
+    most = min(MAX_PIXELS // size**2, MAX_FRAMES)
     if not 1 <= frames <= most:
         raise ValueError(f"render_file: frames must be from 1 to {most} at this size, got {frames}")
     if not all(map(math.isfinite, angles)):
@@ -133,29 +132,8 @@ def _outline(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
     return points if stray else torch.cat([points - reach, points + reach])
 
 
-def _zoomed_to(cameras: Camera, points: Tensor) -> Camera:
-    """Cameras that fill their frame with `points`. All zoom alike, so that a turn looks steady."""
-    boxes = []
-    for view in range(len(cameras)):
-        clip = cameras[view].project(points)[0]
-        boxes.append(torch.stack((clip[:, :2] / clip[:, 3:]).aminmax(dim=0)))
-    low, high = torch.cat(boxes).aminmax(dim=0)
-    zoom = 2 * _FILL / (float((high - low).max()) or 1.0)
-    center = cameras.center * (1 - zoom * (low + high) / 2)
-    return replace(cameras, focal=cameras.focal * zoom, center=center)
-
-
 def _color_by_height(cloud: PointCloud, outline: Tensor, up: Tensor) -> None:
     low, high = (outline @ up).aminmax()
     height = ((cloud.positions @ up - low) / (high - low)).nan_to_num(0.5).clamp(0, 1).float()
     ends = torch.tensor([_LOW_COLOR, _HIGH_COLOR])
     cloud.features.copy_(ends[0].lerp(ends[1], height[:, None]))
-
-
-def _encode_gif(frames: list[Tensor]) -> bytes:
-    import imageio.v3 as imageio
-
-    pixels, duration = torch.stack(frames).numpy(), TURN_MILLISECONDS // len(frames)
-    return imageio.imwrite(
-        "<bytes>", pixels, plugin="pillow", extension=".gif", duration=duration, loop=0
-    )
