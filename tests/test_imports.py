@@ -1,0 +1,69 @@
+"""Imports point one way, as docs/architecture.md lays down."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "rastergrad"
+# What each part may import besides itself. A module belongs to the longest part that holds it.
+MAY_IMPORT = {
+    "ops.core": [],
+    "ops": ["ops.core"],
+    "sparse": ["ops.core", "ops"],
+    "render": ["ops.core", "ops"],
+    "compat": ["ops.core", "ops", "render"],
+    "scenes.files": ["ops.core", "ops", "render"],
+    "scenes.fitting": ["ops.core", "ops", "render", "scenes.files"],
+    "scenes": ["ops.core", "ops", "render", "scenes.files", "scenes.fitting"],
+    "cli": ["scenes.files", "scenes.fitting", "scenes"],
+    "": ["ops", "sparse", "render", "scenes.files", "scenes.fitting", "scenes"],
+}
+
+
+def part_of(name):
+    """`name` may go on past its module, as that of a class does."""
+    inside = f"{name}.".removeprefix("rastergrad.")
+    return max((part for part in MAY_IMPORT if inside.startswith(f"{part}.")), key=len, default="")
+
+
+def imported_names(source, package):
+    """Also those inside functions, and under `TYPE_CHECKING`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def forbidden_imports(source, package):
+    own = part_of(package)
+    ours = [name for name in imported_names(source, package) if name.split(".")[0] == "rastergrad"]
+    return [name for name in ours if part_of(name) not in (own, *MAY_IMPORT[own])]
+
+
+def test_no_module_imports_from_above():
+    found = {}
+    for path in PACKAGE.rglob("*.py"):
+        package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+        assert part_of(package) or package == "rastergrad", f"{package} needs a row in MAY_IMPORT"
+        found[path] = forbidden_imports(path.read_text("utf-8"), package)
+    assert found
+    assert not {path: names for path, names in found.items() if names}
+
+
+@pytest.mark.parametrize(
+    ("package", "source"),
+    [
+        ("rastergrad.ops.points", "from rastergrad.render.camera import Camera"),
+        ("rastergrad.ops.core", "from rastergrad import ops"),
+        ("rastergrad.render", "def late():\n    import rastergrad.scenes.scene"),
+        ("rastergrad.render", "from rastergrad import Scene"),
+        ("rastergrad.scenes.files", "from ..fitting import fit"),
+        ("rastergrad.cli", "from rastergrad.compat import drtk"),
+    ],
+)
+def test_a_wrong_import_is_noticed(package, source):
+    assert forbidden_imports(source, package)
