@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,16 @@ def data():
     if "RASTERGRAD_DATA" not in os.environ:
         pytest.skip("needs the sample data: set RASTERGRAD_DATA to its folder")
     return Path(os.environ["RASTERGRAD_DATA"])
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """An empty working folder. Child processes get this checkout, and this process's threads."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return tmp_path
 
 
 @pytest.fixture(autouse=True)
