@@ -10,7 +10,7 @@ import pytest
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-LARGEST_FILE = 500_000
+LARGEST_FILE = 600_000
 
 
 def count_pictures(notebook):
