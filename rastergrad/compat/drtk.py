@@ -12,6 +12,7 @@ from rastergrad.ops.core import checks
 from rastergrad.ops.planar import rasterization
 from rastergrad.ops.planar.edges import with_edge_gradients
 from rastergrad.ops.planar.interpolation import interpolate
+from rastergrad.ops.planar.mipmaps import sample_levels
 from rastergrad.ops.planar.surfaces import render
 
 __all__ = [
@@ -93,10 +94,11 @@ def edge_grad_estimator(
 
     The hook sees that gradient per pixel, as [N, 3, H, W].
     """
-    positions = interpolate(v_pix, vi, index_img, bary_img.detach())
-    if v_pix_img_hook is not None and positions.requires_grad:
+    positions, limit = None, float(max_dp_dr) or math.inf
+    if v_pix_img_hook is not None and v_pix.requires_grad and torch.is_grad_enabled():
+        positions = interpolate(v_pix, vi, index_img, bary_img.detach())
         positions.register_hook(v_pix_img_hook)
-    return with_edge_gradients(img, positions, v_pix, vi, index_img, float(max_dp_dr) or math.inf)
+    return with_edge_gradients(img, v_pix, vi, index_img, bary_img, positions, limit)
 
 
 def mipmap_grid_sample(
@@ -114,10 +116,6 @@ def mipmap_grid_sample(
     where = "mipmap_grid_sample"
     checks.choice(where, "mode", mode, Mode)
     checks.choice(where, "padding_mode", padding_mode, Padding)
-    grid = checks.geometry(where, "grid", grid, ("N", "Ho", "Wo", 2))
-    checks.floating(where, "vt_dxdy_img", vt_dxdy_img, (*grid.shape, 2))
-    for level in input:
-        checks.floating(where, "each level of input", level, ("N", "C", "H", "W"))
     sampler = ops.Sampler(
         mode,
         padding_mode,
@@ -127,8 +125,5 @@ def mipmap_grid_sample(
         align_corners=bool(align_corners),
         all_taps=bool(force_max_aniso),
         shorten_taps=bool(clip_grad),
-    ).checked(where)
-    pyramid = ops.mip_pyramid([level.permute(0, 2, 3, 1) for level in input])
-    uv = grid.mul(0.5).add_(0.5)
-    color = ops.sample_texture(pyramid, uv, vt_dxdy_img.detach().mT, sampler=sampler)
-    return color.permute(0, 3, 1, 2).contiguous()
+    )
+    return sample_levels(input, grid, vt_dxdy_img, sampler)

@@ -1,6 +1,6 @@
 """Tensors in, tensors out. Each op runs as Triton kernels on CUDA and as PyTorch code elsewhere."""
 
-from rastergrad.ops.core.op import use_schedule
+from rastergrad.ops.core.schedules import use_schedule
 from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
@@ -11,6 +11,8 @@ from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
 from rastergrad.ops.sampling.texture_array import TextureArray, texture_array
+from rastergrad.ops.shading.directions import unit_vectors
+from rastergrad.ops.shading.reflection import blinn_phong
 from rastergrad.ops.sparse.convolution import sparse_conv
 from rastergrad.ops.sparse.neighbours import NeighbourMap, neighbour_map
 from rastergrad.ops.sparse.tensor import SparseConvTensor
@@ -39,6 +41,7 @@ __all__ = [
     "TexturedImage",
     "Voxelization",
     "antialias",
+    "blinn_phong",
     "composite",
     "cube_map",
     "face_normals",
@@ -59,6 +62,7 @@ __all__ = [
     "splat_points",
     "texture_array",
     "transform_points",
+    "unit_vectors",
     "use_schedule",
     "vertex_normals",
     "voxelize",

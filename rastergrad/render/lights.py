@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from rastergrad import ops
 from rastergrad.ops.core import checks
 from rastergrad.render.parameters import Holder, as_floats, hold
 
@@ -41,9 +41,8 @@ def dot(a: Tensor, b: Tensor) -> Tensor:  # [..., 3] -> [..., 1]
 
 def blinn_phong(surface: Surface, to_light: Tensor) -> Tensor:
     """The light reflected to the camera, of a unit light from the unit direction `to_light`."""
-    halfway = F.normalize(to_light + surface.to_camera, dim=-1)
-    highlight = dot(surface.normal, halfway).clamp(min=1e-6) ** surface.shininess
-    return (surface.color + surface.specular * highlight) * dot(surface.normal, to_light).relu()
+    gloss = surface.specular, surface.shininess
+    return ops.blinn_phong(surface.color, surface.normal, surface.to_camera, to_light, *gloss)
 
 
 class Light(Holder):
@@ -77,7 +76,7 @@ class DirectionalLight(Light):
         self._hold("color", color, (), ("C",))
 
     def forward(self, surface: Surface) -> Tensor:
-        return blinn_phong(surface, F.normalize(self.direction, dim=0)) * self.color
+        return blinn_phong(surface, ops.unit_vectors(self.direction)) * self.color
 
 
 class PointLight(Light):
@@ -94,7 +93,7 @@ class PointLight(Light):
     def forward(self, surface: Surface) -> Tensor:
         offset = (self.position - surface.position).to(surface.normal.dtype)
         squared = dot(offset, offset).clamp(min=1e-12)
-        return blinn_phong(surface, offset * squared.rsqrt()) * self.color / squared
+        return blinn_phong(surface, ops.unit_vectors(offset)) * self.color / squared
 
 
 class SphericalHarmonicLight(Light):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.render.joining import integers_on, join_rows, owners_of_rows
 from rastergrad.render.mesh import Mesh
+from rastergrad.render.texture import Texture
 
 
 class Attribute(NamedTuple):
@@ -27,6 +28,7 @@ class MergedMesh:
         self.faces = self._joined_faces([Attribute(mesh.vertices, mesh.faces) for mesh in meshes])
         self.materials = [material for mesh in meshes for material in mesh.materials]
         self._by_material: dict[tuple[int, ...], Tensor] = {}
+        self._levels: dict[Texture | tuple[Texture, ...], Any] = {}  # for all peeled layers
         self.is_translucent = any(material.opacity is not None for material in self.materials)
 
     @property
@@ -98,6 +100,16 @@ class MergedMesh:
         if (key := tuple(values)) not in self._by_material:
             self._by_material[key] = integers_on(self.faces.device, values)[self.face_materials]
         return self._by_material[key]
+
+    def pyramid(self, texture: Texture) -> ops.Pyramid:
+        if texture not in self._levels:
+            self._levels[texture] = ops.mip_pyramid(texture.image)
+        return cast(ops.Pyramid, self._levels[texture])
+
+    def texture_array(self, textures: tuple[Texture, ...]) -> ops.TextureArray:
+        if textures not in self._levels:
+            self._levels[textures] = ops.texture_array([texture.image for texture in textures])
+        return cast(ops.TextureArray, self._levels[textures])
 
     def _by_mesh(self, values: Sequence[int]) -> Tensor:  # [F] int32
         return integers_on(self.vertices.device, values)[self.face_objects]

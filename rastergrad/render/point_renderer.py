@@ -48,7 +48,7 @@ def draw_points(
     clip = cameras.project(positions).to(dtype)
     if radius_unit == "world":
         # Discs stay round, and keep their area, where pixels are not square.
-        radii = (radii.nan_to_num(posinf=0.0) * cameras.mean_focal).expand(-1, positions.shape[-2])
+        radii = radii.nan_to_num(posinf=0.0) * cameras.mean_focal
     near_plane, far_plane = cameras.depth_bounds
     return ops.splat_points(
         *(clip, radii.to(dtype), cameras.size, features, opacities.to(dtype)),

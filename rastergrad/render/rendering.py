@@ -33,9 +33,9 @@ class Layer(NamedTuple):
 
 def stacked(front: Layer, back: Layer) -> Layer:
     clear, normals, object_id = 1 - front.alpha, front.normals, front.object_id
-    color, alpha, depth = (a + clear * b for a, b in zip(front[:3], back[:3], strict=True))
+    color, alpha, depth = (a.addcmul(clear, b) for a, b in zip(front[:3], back[:3], strict=True))
     if normals is not None and back.normals is not None:
-        normals = normals + clear * back.normals
+        normals = normals.addcmul(clear, back.normals)
     if object_id is not None and back.object_id is not None:
         object_id = object_id.where(front.alpha[..., 0] > 0, back.object_id)
     return Layer(color, alpha, depth, normals, object_id)

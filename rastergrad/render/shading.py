@@ -11,7 +11,7 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.ops.core import xp
 from rastergrad.render.camera import Camera
-from rastergrad.render.lights import Surface, dot
+from rastergrad.render.lights import Surface
 from rastergrad.render.merged_mesh import Attribute, MergedMesh
 from rastergrad.render.texture import Texture
 
@@ -22,6 +22,10 @@ class SurfaceImages:
     def __init__(self, mesh: MergedMesh, fragments: ops.Fragments, cameras: Camera) -> None:
         self.mesh, self.fragments, self.cameras = mesh, fragments, cameras
         self.dtype = fragments.barycentrics.dtype
+
+    @cached_property
+    def mask(self) -> Tensor:  # [B, H, W] bool
+        return self.fragments.mask
 
     @cached_property
     def color(self) -> Tensor:  # [B, H, W, C]
@@ -36,21 +40,20 @@ class SurfaceImages:
     @cached_property
     def alpha(self) -> Tensor:  # [B, H, W, 1]
         if not self.mesh.is_translucent:
-            return self.fragments.mask[..., None].to(self.dtype)
+            return self.mask[..., None].to(self.dtype)
         return xp.clamp(self._textured([m.opacity for m in self.mesh.materials]), 0.0, 1.0)
 
     @cached_property
     def normal(self) -> Tensor:  # [B, H, W, 3]
         with torch.no_grad():
-            is_back = dot(self._interpolated(self.mesh.flat_normals), self.to_camera) < 0
-        normal = F.normalize(self._interpolated(self.mesh.normals), dim=-1)
-        return torch.where(is_back, -normal, normal)
+            facing = self._interpolated(self.mesh.flat_normals), self.to_camera
+        return ops.unit_vectors(self._interpolated(self.mesh.normals), facing)
 
     @cached_property
     def to_camera(self) -> Tensor:  # [B, H, W, 3]
         """Along the pixel's ray, so it does not depend on where the ray is stopped."""
         rays = self.cameras.rays()[0].to(self.dtype)
-        return F.normalize(-rays, dim=-1).expand(*self.fragments.face.shape, 3)
+        return ops.unit_vectors(-rays).expand(*self.fragments.face.shape, 3)
 
     @cached_property
     def uv(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 2], [B, H, W, 2, 2]
@@ -58,17 +61,22 @@ class SurfaceImages:
         return ops.interpolate_with_derivatives(values.to(self.dtype), faces, self.fragments)
 
     def surface(self) -> Surface:
-        glosses = [value for m in self.mesh.materials for value in (m.specular, m.shininess)]
-        specular, shininess = self._constant(torch.stack(glosses).view(-1, 2)).split(1, -1)
+        specular = self._number([material.specular for material in self.mesh.materials])
+        shininess = self._number([material.shininess for material in self.mesh.materials])
         position = ops.interpolate(self.mesh.vertices, self.mesh.faces, self.fragments)
         geometry = position, self.normal, self.to_camera
-        return Surface(self.color, *geometry, specular, shininess, *self.uv, self.fragments.mask)
+        return Surface(self.color, *geometry, specular, shininess, *self.uv, self.mask)
 
     def per_pixel(self, per_face: Tensor) -> Tensor:  # [F] -> [B, H, W]; -1 where empty
         return F.pad(per_face, (0, 1), value=-1)[self.fragments.face]
 
     def _interpolated(self, attribute: Attribute) -> Tensor:
         return ops.interpolate(attribute.values.to(self.dtype), attribute.faces, self.fragments)
+
+    def _number(self, per_material: list[Tensor]) -> Tensor:  # each [] -> [B, H, W, 1]
+        if len(per_material) == 1:
+            return per_material[0].to(self.dtype).expand(*self.mask.shape, 1)
+        return self._constant(torch.stack(per_material)[:, None])
 
     def _constant(self, per_material: Tensor) -> Tensor:  # [M, C] -> [B, H, W, C]
         faces = self.mesh.face_materials[:, None].expand(-1, 3)
@@ -77,6 +85,11 @@ class SurfaceImages:
     def _textured(self, textures: Sequence[Texture | None]) -> Tensor:
         """Each pixel's lookup in its material's entry of `textures`. None stands for 1."""
         some = next(texture for texture in textures if texture is not None)
+        if len(textures) == 1 and not some.is_constant:
+            pyramid = self.mesh.pyramid(some)
+            return ops.sample_texture(
+                pyramid, *self.uv, sampler=some.sampler, bias=some.bias, mask=self.mask
+            )
         zeros = some.image.new_zeros(some.channels)
         constants: list[Tensor] = []
         # One lookup serves all the textures that are sampled alike.
@@ -92,7 +105,7 @@ class SurfaceImages:
         if any(constant is not zeros for constant in constants):
             images.append(self._constant(torch.stack(constants)))
         for (sampler, bias), layers in alike.items():
-            array = ops.texture_array([texture.image for texture in layers])
+            array = self.mesh.texture_array(tuple(layers))
             numbers = [-1 if texture is None else layers.get(texture, -1) for texture in textures]
             layer = self.per_pixel(self.mesh.by_material(numbers))
             images.append(

@@ -105,10 +105,11 @@ def _peel(
         images, shows_through = SurfaceImages(mesh, fragments, cameras), None
         if mesh.is_translucent:
             # Behind an opacity of 1 nothing shows, but that opacity's gradient depends on it.
-            has_opacity = mesh.by_material([m.opacity is not None for m in mesh.materials])
-            goes_on = images.per_pixel(has_opacity) > 0
+            has_opacity, goes_on = [m.opacity is not None for m in mesh.materials], images.mask
+            if not all(has_opacity):
+                goes_on = images.per_pixel(mesh.by_material(has_opacity)) > 0
             if not images.alpha.requires_grad:
-                goes_on &= images.alpha[..., 0] < 1
+                goes_on = goes_on & (images.alpha[..., 0] < 1)
             if options.layers is not None or goes_on.any():
                 shows_through = fragments.depth.detach().where(goes_on, torch.inf)
         yield _Peeled(_shaded(images, options), fragments.face, fragments.depth, shows_through)
@@ -156,7 +157,7 @@ def _shaded(images: SurfaceImages, options: DrawOptions) -> Layer:
     if options.shader is not None:
         color = options.shader(images.surface())
         checks.floating("render", "the shader's result", color, (*fragments.face.shape, "C"))
-        color = color.where(fragments.mask[..., None], 0.0)
+        color = color.where(images.mask[..., None], 0.0)
     depth = images.cameras.view_depth(fragments.depth)[..., None]
     if mesh.is_translucent:
         color, depth = color * images.alpha, depth * images.alpha

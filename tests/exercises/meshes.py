@@ -33,6 +33,10 @@ def sample_texture(device, scale):
     return ops.sample_texture, [torch.rand(4 * scale, 6, 3), *query]
 
 
+def sample_in_place(device, scale):
+    return ops.sample_texture, [torch.rand(4 * scale, 6, 4), torch.rand(1, 2 * scale, 7, 2)]
+
+
 def rasterize_textured(device, scale):
     clip, faces = soup(3 * scale, size=1.0)
     faces = faces.to(device)
@@ -112,6 +116,7 @@ EXERCISES = [
     rasterize,
     interpolate,
     sample_texture,
+    sample_in_place,
     sample_cube,
     rasterize_textured,
     with_silhouette_gradients,

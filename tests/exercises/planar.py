@@ -42,4 +42,14 @@ def planar_edge_gradients(device, scale):
     return call, [vertices, torch.rand(2, 3, *face.shape[1:])]
 
 
-EXERCISES = [planar_render, planar_interpolate, planar_edge_gradients]
+def planar_levels(device, scale):
+    jacobian = 0.3 * torch.randn(2, 3 * scale, 5, 2, 2).to(device)
+
+    def call(grid, *levels):
+        return drtk.mipmap_grid_sample(levels, grid, jacobian, 2)
+
+    levels = [torch.rand(2, 3, side * scale, side) for side in (4, 2)]
+    return call, [2 * torch.rand(2, 3 * scale, 5, 2) - 1, *levels]
+
+
+EXERCISES = [planar_levels, planar_render, planar_interpolate, planar_edge_gradients]

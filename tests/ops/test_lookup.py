@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_schedules_agree, outputs_and_gradients, relative_error
+from harness import assert_schedules_agree, kernel_device, outputs_and_gradients, relative_error
 
 from rastergrad import ops
 from rastergrad.ops import Sampler
@@ -216,3 +216,20 @@ def test_no_pixels(device):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         ops.sample_texture(**{"texture": torch.rand(4, 4, 3), "uv": queries(2)[0], **arguments})
+
+
+@pytest.mark.parametrize("side", [2, 128])
+def test_replicas_of_crowded_texels_add_up(side, monkeypatch):
+    kernel_device()
+    monkeypatch.setattr("rastergrad.ops.sampling.replica_kernels.LEAST_LOOKUPS", 1)
+    query = torch.rand(2, 40, 40, 2), 0.2 * torch.randn(2, 40, 40, 2, 2)
+    assert_schedules_agree(
+        lambda texture: ops.sample_texture(
+            texture, *(t.to(texture.device) for t in query), sampler=ops.Sampler(anisotropy=1)
+        ),
+        torch.rand(2, side, side, 3),
+    )
+
+
+def test_a_few_lookups_read_a_large_texture_in_place():
+    assert_schedules_agree(ops.sample_texture, torch.rand(2, 9, 8, 3), torch.rand(2, 2, 3, 2))

@@ -332,7 +332,7 @@ def test_schedules_agree_on_large_clouds(cuda, radius):
     ("change", "message"),
     [
         ({"clip": torch.zeros(5, 4)}, r"clip must be \[B, P, 4\], got \[5, 4\]"),
-        ({"radii": torch.ones(4)}, r"radii must be \[\] or \[5\] or \[B, 5\], got \[4\]"),
+        ({"radii": torch.ones(4)}, r"radii must be \[\] or \[5\] or \[B, 5\] or \[B, 1\], got \[4\]"),
         ({"radii": -1.0}, "radii must be at least 0, got -1.0"),
         (
             {"features": torch.zeros(4, 3)},

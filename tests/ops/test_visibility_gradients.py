@@ -135,3 +135,13 @@ def test_peeling_finds_each_layer_once(device):
         peeled = {"near": fragments.depth, "near_face": fragments.face}
         walls += fragments.face.div(2, rounding_mode="floor").unique().tolist()
     assert walls == [1, 3, 0, 2, -1]
+
+
+def test_opposite_vertices_by_brute_force(device):
+    faces, on_edge = torch.randint(12, (200, 3)), {}
+    edges = [frozenset((f[k - 1], f[k - 2])) for f in faces.tolist() for k in range(3)]
+    for corner, edge in enumerate(edges):
+        on_edge.setdefault(edge, []).append(corner)
+    partners = [on_edge[e][-1 if on_edge[e][0] == c else 0] for c, e in enumerate(edges)]
+    expected = [-1 if p == c else int(faces.flatten()[p]) for c, p in enumerate(partners)]
+    assert ops.opposite_vertices(faces.to(device)).flatten().tolist() == expected

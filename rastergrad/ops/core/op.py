@@ -2,54 +2,20 @@
 
 import importlib
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from rastergrad.ops.core import checks, registration
+from rastergrad.ops.core import registration
+from rastergrad.ops.core.schedules import schedule
+from rastergrad.ops.core.shortcuts import OpCall, quick_apply, shortcut
 from rastergrad.ops.core.tape import recording
 
 Options = TypeVar("Options", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
-Schedule = Literal["auto", "portable", "kernels"]
-
-_schedule: Schedule = "auto"
-
-
-@contextmanager
-def use_schedule(schedule: Schedule) -> Iterator[None]:
-    """Force one schedule in this process. By default kernels run on CUDA, except in float64.
-
-    "kernels" on CPU tensors needs `TRITON_INTERPRET=1`.
-    """
-    global _schedule
-    checks.choice("use_schedule", "schedule", schedule, Schedule)
-    previous, _schedule = _schedule, schedule
-    try:
-        yield
-    finally:
-        _schedule = previous
-
-
-def schedule() -> Schedule:
-    return _schedule
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work, which kernels cannot serve."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-class OpCall(NamedTuple):
-    op: "Op[Any]"
-    options: Any
-    inputs: Tensors
-    outputs: Tensors
 
 
 class Op(Generic[Options]):
@@ -82,29 +48,31 @@ class Op(Generic[Options]):
         self.name, self.portable, self.kernels_name = name, portable, kernels
         self.keeps, self.linear_in = keeps, linear_in
         self.operator = registration.register(self, options)
+        self.run_kernels = shortcut(self._run_kernels)
 
     def __call__(self, options: Options, *inputs: Tensor | None) -> Any:
         present = [tensor for tensor in inputs if tensor is not None]
-        device, in_float64, differentiated = present[0].device, False, False
+        device, in_float64 = present[0].device, False
         for tensor in present:
             if tensor.device != device:
                 raise ValueError(
                     f"{self.name}: tensors must be on one device, got {device} and {tensor.device}"
                 )
             in_float64 |= tensor.dtype == torch.float64
-            differentiated |= tensor.requires_grad
-        on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
-        if in_float64 or not on_kernels or is_transformed():
+        chosen = schedule()
+        if in_float64 or chosen == "portable" or (chosen == "auto" and device.type != "cuda"):
             return self.run_portable(options, inputs)
-        dense = _contiguous(inputs)
         if torch.compiler.is_compiling():
-            return registration.call(self.operator, options, dense)
-        if differentiated and torch.is_grad_enabled():
-            outputs = _apply(self, options, *dense)
+            return registration.call(self.operator, options, _contiguous(inputs))
+        return self.run_kernels(options, *_contiguous(inputs))
+
+    def _run_kernels(self, options: Options, *inputs: Tensor | None) -> Any:
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+            outputs = _apply(self, options, *inputs)
         else:
-            outputs = self.kernels.forward(options, *dense)
+            outputs = self.kernels.forward(options, *inputs)
         if recording.recorder is not None:
-            recording.recorder.op_calls.append(OpCall(self, options, dense, outputs))
+            recording.recorder.op_calls.append(OpCall(self, options, inputs, outputs))
         return outputs
 
     @cached_property
@@ -212,11 +180,6 @@ class _KernelFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         return None, None, *ctx.op.differentiate(ctx, grads)
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble, which serves only `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 _apply = quick_apply(_KernelFunction)

@@ -33,6 +33,13 @@ def own_block(count: tl.tensor) -> Block:
 
 
 @triton.jit
+def own_rows(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`own_block` where there are no views: the rows [N] int64, and which of them exist."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return row, row < count
+
+
+@triton.jit
 def load_vector(array: Pointer, row: tl.tensor, mask: tl.tensor) -> Vector:
     """Rows of a [*, 3] array, zero where masked."""
     at = array + row.to(tl.int64) * 3

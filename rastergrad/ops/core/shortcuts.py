@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from rastergrad.ops.core.op import OpCall, Tensors, is_transformed, quick_apply, schedule
+from rastergrad.ops.core.schedules import schedule
 from rastergrad.ops.core.tape import Recorder, Tape, recording
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Tensors = Sequence[Tensor | None]
 
 # Taping costs a few plain calls, which sizes that seldom return would not repay.
 PLAIN_CALLS = 3
@@ -32,8 +33,17 @@ _PLAIN_TYPES = {type(None), bool, int, float, str}
 _TENSOR_TYPES = {Tensor, nn.Parameter}
 
 
+class OpCall(NamedTuple):
+    op: Any
+    options: Any
+    inputs: Tensors
+    outputs: Tensors
+
+
 def shortcut(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For a function that checks its arguments, calls one `Op`, and returns some of its outputs.
+
+    Every `Op` has a shortcut of its own, so this only saves the time of the function around it.
 
     What it does must depend only on its arguments, and not on the values in tensors. It returns a
     tensor, or a flat sequence of tensors and Nones. Calls that do other work on tensors, such as a
@@ -67,7 +77,7 @@ def _is_watched() -> bool:
     """Whether something must see each step: a checkpoint, for one, compares what two runs save."""
     return (
         recording.recorder is not None
-        or is_transformed()
+        or schedule() == "portable"
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     )
@@ -221,6 +231,11 @@ class _TapedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         return None, *ctx.shortcut.backward(ctx.saved_tensors, grads)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 _apply = quick_apply(_TapedFunction)

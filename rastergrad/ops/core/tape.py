@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 _ALLOCATIONS = {"new_empty", "new_zeros", "new_full", "new_empty_strided", "empty_strided"}
 _VIEWS = {
     *("__getitem__", "contiguous", "detach", "expand", "flatten", "narrow", "reshape", "resize_"),
-    *("sum_to_size", "unflatten", "view", "bool", "float", "to"),
+    *("permute", "sum_to_size", "unflatten", "view", "bool", "float", "to"),
 }
 _METADATA = {
     *("__get__", "__len__", "data_ptr", "dim", "get_device", "is_contiguous", "is_floating_point"),

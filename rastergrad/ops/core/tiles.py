@@ -117,6 +117,26 @@ def store_planes(array: Pointer, tile: Tile, values: tl.tensor, COUNT: tl.conste
 
 
 @triton.jit
+def load_image(
+    image: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
+) -> tl.tensor:
+    if PLANAR:
+        return load_planes(image, tile, mask, CHANNELS)
+    else:
+        return load_rows(image, tile.index, mask, CHANNELS)
+
+
+@triton.jit
+def store_image(
+    image: Pointer, tile: Tile, values: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
+) -> None:
+    if PLANAR:
+        store_planes(image, tile, values, CHANNELS)
+    else:
+        store_rows(image, tile.index, values, tile.inside, CHANNELS)
+
+
+@triton.jit
 def load_or(array: Pointer, index: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """`array[index]`, or `other` where masked or if there is no array."""
     if array is None:

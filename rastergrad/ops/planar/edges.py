@@ -5,7 +5,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.shortcuts import shortcut
-from rastergrad.ops.planar import pixel_space
+from rastergrad.ops.planar import interpolation, pixel_space
 from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
 from rastergrad.ops.triangles import silhouettes
 from rastergrad.ops.triangles.silhouettes import Options
@@ -14,31 +14,35 @@ from rastergrad.ops.triangles.silhouettes import Options
 @shortcut
 def with_edge_gradients(
     image: Tensor,  # [N, C, H, W]
-    positions: Tensor,  # [N, 3, H, W] `vertices`, interpolated
     vertices: Tensor,  # [N, V, 3] column, row and depth
     faces: Tensor,  # [F, 3] or [N, F, 3]
     face: Tensor,  # [N, H, W] as rasterized
+    weights: Tensor,  # [N, 3, H, W]
+    positions: Tensor | None,  # [N, 3, H, W] `vertices` under `weights`
     limit: float,  # of the gradient where surfaces cut at a flat angle
 ) -> Tensor:
-    """The same `image`, which now gives `positions` the gradient of moving occlusion boundaries."""
+    """The same `image`, which now gives `vertices` the gradient of moving occlusion boundaries.
+
+    If there are `positions`, it goes by way of them.
+    """
     where = "edge_grad_estimator"
-    vertices = checks.geometry(where, "v_pix", vertices, ("N", "V", 3)).detach()
+    vertices = checks.geometry(where, "v_pix", vertices, ("N", "V", 3))
     vertices, faces = checked_with_faces(where, "v_pix", vertices, faces, face)
     batch, height, width = face.shape
     checks.floating(where, "img", image, (batch, "C", height, width))
-    positions = checks.geometry(where, "positions", positions, (batch, 3, height, width))
-    return _edges(Options(limit, drtk=True), image, positions, vertices, faces, face)[0]  # type: ignore[no-any-return]
+    weights = checks.geometry(where, "bary_img", weights, (batch, 3, height, width)).detach()
+    vertices = vertices if positions is None else vertices.detach()
+    options = Options(limit, drtk=True)
+    return _edges(options, image, positions, vertices, faces, face, weights)[0]  # type: ignore[no-any-return]
 
 
 def portable(
-    options: Options,
-    image: Tensor,
-    positions: Tensor,
-    vertices: Tensor,
-    faces: Tensor,
-    face: Tensor,
+    options: Options, image: Tensor, positions: Tensor | None, *geometry: Tensor
 ) -> tuple[Tensor]:
-    clip = to_clip(pixel_space.flat, vertices, *face.shape[1:])
+    vertices, faces, face, _ = geometry
+    if positions is None:
+        (positions,) = interpolation.portable(interpolation.Options(), *geometry)
+    clip = to_clip(pixel_space.flat, vertices.detach(), *face.shape[1:])
     (result,) = silhouettes.portable(
         *(options, clip, faces, face, None, image.permute(0, 2, 3, 1)),
         positions=positions.permute(0, 2, 3, 1).flatten(0, 2),

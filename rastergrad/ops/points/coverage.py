@@ -40,9 +40,11 @@ def checked_k(where: str, k: int) -> int:
     return operator.index(k)
 
 
-def per_point(where: str, name: str, values: Tensor, count: int) -> Tensor:  # [1 or B, P]
-    values = checks.geometry(where, name, values, (), (count,), ("B", count))
-    return values if values.dim() == 2 else values.expand(1, count)
+def per_point(where: str, name: str, values: Tensor, count: int) -> Tensor:  # [1 or B, 1 or P]
+    values = checks.geometry(where, name, values, (), (count,), ("B", count), ("B", 1))
+    values = values if values.dim() == 2 else values.reshape(1, values.numel())
+    # A gradient that all points add to one address would take long.
+    return values.expand(-1, count) if values.requires_grad else values
 
 
 def checked_arguments(
@@ -84,7 +86,7 @@ def checked_arguments(
 
 
 def flat_values(values: Tensor | None, default: float, clip: Tensor) -> Tensor:  # [B·P]
-    """A value for each point in each view, from `values` [1 or B, P] if there are any."""
+    """A value for each point in each view, from `values` [1 or B, 1 or P] if there are any."""
     values = clip.new_full((), default) if values is None else values.to(clip.dtype)
     return values.expand(clip.shape[:2]).flatten()
 

@@ -24,14 +24,25 @@ class Cloud(NamedTuple):
     clip: Pointer
     radii: Pointer
     count: tl.tensor
-    radii_stride: tl.tensor  # from one view to the next
+    radii_stride: tl.tensor  # a `value_stride`
     radius: tl.tensor  # of all points, unless there are `radii`
     frame: Frame
 
 
 def cloud_scalars(options: Coverage, geometry: Geometry) -> tuple[Any, ...]:
     """The arguments that make a `Cloud`, after its two pointers."""
-    return geometry.clip.shape[1], batch_stride(geometry.radii), options.radius, *options.frame
+    return geometry.clip.shape[1], value_stride(geometry.radii), options.radius, *options.frame
+
+
+def value_stride(values: Tensor | None) -> int:
+    """The `batch_stride` of `values` [1 or B, 1 or P]; its complement if a view has only one."""
+    stride = batch_stride(values)
+    return -1 - stride if values is not None and values.shape[1] == 1 else stride
+
+
+@triton.jit
+def value_row(stride: tl.tensor, view: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.where(stride < 0, view * (-1 - stride), view * stride + index)
 
 
 def feature_stride(features: Tensor) -> int:
@@ -43,7 +54,7 @@ def feature_stride(features: Tensor) -> int:
 def load_point(cloud: Cloud, view: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Point:
     """Masked lanes get values that are safe to divide by."""
     x, y, z, w = unstack4(load_rows(cloud.clip, view * cloud.count + index, mask, 4))
-    radius = load_or(cloud.radii, view * cloud.radii_stride + index, mask, cloud.radius)
+    radius = load_or(cloud.radii, value_row(cloud.radii_stride, view, index), mask, cloud.radius)
     return Point(x, y, z, tl.where(mask, w, 1.0), tl.where(mask, radius, 1.0))
 
 

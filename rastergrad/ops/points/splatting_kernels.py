@@ -44,6 +44,8 @@ from rastergrad.ops.points.disc_kernels import (
     load_point,
     scatter_clip,
     scatter_rows,
+    value_row,
+    value_stride,
 )
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
@@ -94,7 +96,7 @@ def _layout(options: Options, *inputs: Any) -> tuple[int, tuple[Any, ...], dict[
     arguments = (
         *(*inputs, *cloud_scalars(options.coverage, geometry)),
         *(batch_stride(geometry.near), batch_stride(geometry.far), feature_stride(features)),
-        *(batch_stride(opacities), options.opacity, options.coverage.k),
+        *(value_stride(opacities), options.opacity, options.coverage.k),
     )
     channels = features.shape[-1]
     lanes = min(power_of_two(channels), MOST_LANES)
@@ -148,7 +150,9 @@ def _fragment(
     mask = index >= 0
     point = load_point(cloud, tile.view, index, mask)
     disc = discs.project(point, cloud.frame)
-    opacity = load_or(opacities.each, tile.view * opacities.stride + index, mask, opacities.common)
+    opacity = load_or(
+        opacities.each, value_row(opacities.stride, tile.view, index), mask, opacities.common
+    )
     return Fragment(index, point, disc, opacity, discs.alpha(disc, opacity, tile.row, tile.column))
 
 
@@ -328,9 +332,9 @@ def _splat_backward(
                     moved = Point(by.x, by.y, weight * by_z, by.w + weight * by_w, by.radius)
                     scatter_clip(grad_clip, tile.view * count + own.index, moved, drawn, crowd)
                 if grad_radii is not None:
-                    row = tile.view * radii_stride + own.index
+                    row = value_row(radii_stride, tile.view, own.index)
                     scatter_rows(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
                 if grad_opacities is not None:
-                    row = tile.view * opacity_stride + own.index
+                    row = value_row(opacity_stride, tile.view, own.index)
                     scatter_rows(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
             first -= BATCH

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
-from rastergrad.ops.core.op import Op, schedule
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.schedules import schedule
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.sampling.grid_axes import locate_on_grid
 from rastergrad.ops.sampling.lookup import texels_along
@@ -69,7 +70,7 @@ def _pytorch_serves(input: Tensor, grid: Tensor, sampler: Sampler) -> bool:
     """Whether PyTorch's CPU kernel, which beats the portable code, is right for this call."""
     if not (input.is_cpu and grid.is_cpu) or schedule() != "auto":
         return False
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling():
         return False
     differentiated = torch.is_grad_enabled() and (input.requires_grad or grid.requires_grad)
     return (

@@ -19,6 +19,7 @@ from rastergrad.ops.sampling.sampler import SUPPORT
 
 # Packing planes into rows is repaid once each texel is read this often.
 PACKING_READS = 6
+SUMMING_READS = 1
 # How many planes are loaded before the first is used.
 PLANES_AHEAD = 8
 FORWARD_WARPS, FORWARD_COLUMNS = 4, 16
@@ -52,12 +53,19 @@ class _Call:
         self.sides = input.shape[1:-1] if options.channels_last else input.shape[2:]
         self.batch = checks.batch("grid_sample", input=input, grid=grid)
         self.texels, self.points = math.prod(self.sides), math.prod(grid.shape[1:-1])
+        reads = self.batch * self.points * SUPPORT[self.sampler.filter] ** len(self.sides)
+        self.reads, self.all_texels = reads, self.texels * input.shape[0]
+
+    def layout_of_sums(self) -> Layout:
+        """In rows one atomic serves four channels, which repays turning them back into planes."""
+        if self.layout.row == 0 and self.reads <= SUMMING_READS * self.all_texels:
+            return self.layout
+        return self.layout.padded()
 
     def readable(self, warps: int) -> tuple[Tensor, Pass]:
         """The input, packed into rows where that pays, and how to read it."""
         input, layout = self.input, self.layout
-        reads = self.batch * self.points * SUPPORT[self.sampler.filter] ** len(self.sides)
-        often = reads >= PACKING_READS * self.texels * input.shape[0]
+        often = self.reads >= PACKING_READS * self.all_texels
         if often and layout.row == 0 and layout.channels > 1:
             layout = layout.padded()
             input = rearranged(input, self.texels, self.layout, layout, input.dtype)
@@ -100,10 +108,9 @@ def backward(
         grad_input = backward(options, (True, False), inputs, kept, grads)[0] if needed[0] else None
         return grad_input, grid.new_zeros(grid.shape)
     call = _Call(options, input, grid)
-    # The input's gradient is summed in rows, where one atomic serves four channels.
-    padded = call.layout.padded()
-    like = grid.new_empty(()).expand(input.shape[0], call.texels * padded.row)
-    write = _pass_over(padded, 4, BACKWARD_WARPS)
+    summed = call.layout_of_sums()
+    like = grid.new_empty(()).expand(input.shape[0], call.texels * (summed.row or summed.channels))
+    write = _pass_over(summed, 4, BACKWARD_WARPS)
     texels, read = call.readable(BACKWARD_WARPS) if needed[1] else (None, write)
     grad_grid = grid.new_empty(call.batch, *grid.shape[1:]) if needed[1] else None
     rows = max(read.points // write.points, BACKWARD_ROWS if needed[0] else 1)
@@ -118,8 +125,8 @@ def backward(
         num_warps=BACKWARD_WARPS,
         **constants,
     )
-    if sums is not None and padded != call.layout and padded.row > 1:
-        sums = rearranged(sums, call.texels, padded, call.layout, input.dtype)
+    if sums is not None and summed != call.layout and summed.row > 1:
+        sums = rearranged(sums, call.texels, summed, call.layout, input.dtype)
     return (
         None if sums is None else sums.view(input.shape).to(input.dtype),
         None if grad_grid is None else grad_grid.sum_to_size(grid.shape),

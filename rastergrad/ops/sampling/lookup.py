@@ -1,5 +1,7 @@
 """Mipmapped, anisotropic texture lookup."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,10 +30,12 @@ from rastergrad.ops.sampling.texture_array import TextureArray
 class Options(NamedTuple):
     sampler: Sampler
     channels: int
-    bias: float
+    bias: float = 0.0
     # Of the pyramid to build, if none is given. An autograd node for it would slow a small step.
-    levels: int
-    moves: bool  # the place of a lookup needs a gradient, which takes the pyramid to find
+    levels: int = 0
+    in_place: bool = False  # the one level is read as it is, without a padded copy
+    moves: bool = False  # the place of a lookup needs a gradient, which takes the pyramid to find
+    planar: bool = False  # kernels take `grid_sample`'s layouts, and derivatives transposed
 
 
 @shortcut
@@ -69,20 +73,20 @@ def sample_texture(
         mask = layer if mask is None else layer.where(mask, -1)
     bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
     moves = any(t is not None and t.requires_grad for t in (uv, uv_derivatives, bias_map))
-    options, texels, table = checked_lookup(where, texture, pixels[0], sampler, bias, moves)
+    options, texels, table = checked_lookup(where, texture, pixels, sampler, bias, moves)
     return _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)[0]  # type: ignore[no-any-return]
 
 
 def checked_lookup(
     where: str,
     texture: Tensor | Pyramid | TextureArray,
-    batch: int,
+    pixels: Sequence[int],  # B, H, W
     sampler: Sampler,
     bias: float | Tensor,
     moves: bool,
 ) -> tuple[Options, Tensor, Tensor | None]:
     """The options; and an image [1 or B, H, W, C] and None, or packed texels and their table."""
-    sampler, finest_only = sampler.checked(where), False
+    sampler, finest_only, batch = sampler.checked(where), False, pixels[0]
     if sampler.footprint == "point":
         finest_only = not isinstance(bias, Tensor) and bias <= 0
         blend_levels = sampler.blend_levels and not finest_only
@@ -95,7 +99,10 @@ def checked_lookup(
     if values.shape[0] not in (1, batch):
         raise ValueError(f"{where}: texture's batch must be 1 or {batch}, got {values.shape[0]}")
     constant_bias = 0.0 if isinstance(bias, Tensor) else float(bias)
-    return Options(sampler, channels, constant_bias, levels, moves), values, table
+    in_place = levels == 1 and (
+        pyramid.padded_channels(channels) == channels or math.prod(pixels) * 6 < values.numel()
+    )
+    return Options(sampler, channels, constant_bias, levels, bool(in_place), moves), values, table
 
 
 class _Query(NamedTuple):

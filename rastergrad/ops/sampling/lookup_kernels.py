@@ -13,12 +13,12 @@ from rastergrad.ops.core.scatter import elect, launch_scatter, pool
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
+    load_image,
     load_or,
     load_pair,
-    load_rows,
     pixel_tile,
+    store_image,
     store_pair,
-    store_rows,
     tiling,
 )
 from rastergrad.ops.core.varying import Varying
@@ -32,16 +32,29 @@ from rastergrad.ops.sampling.filter_kernels import (
     where_needed,
 )
 from rastergrad.ops.sampling.lookup import Options
+from rastergrad.ops.sampling.replica_kernels import Crowded, with_replicas, without_replicas
 from rastergrad.ops.sampling.transpose_kernels import scatter
 
 
 def forward(
-    options: Options, texture: Tensor, given_table: Tensor | None, uv: Tensor, *maps: Tensor
+    options: Options, texture: Tensor, given_table: Tensor | None, uv: Tensor, *maps: Tensor | None
 ) -> Tensors:
     texels, table, kept = mipmaps_for_forward(options, texture, given_table)
-    color = uv.new_empty(*uv.shape[:3], options.channels)
+    (batch, *size, _), channels = uv.shape, options.channels
+    color = uv.new_empty((batch, channels, *size) if options.planar else (batch, *size, channels))
     programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=True)
-    _lookup(programs, color, texels, table, uv, *maps, table.shape[0], *scalars, **constants)
+    _lookup(
+        programs,
+        color,
+        texels,
+        table,
+        uv,
+        *maps,
+        table.shape[0],
+        *scalars,
+        PLANAR=options.planar,
+        **constants,
+    )
     return color, *kept
 
 
@@ -56,14 +69,16 @@ def backward(
     texels, table = mipmaps_for_backward(options, texture, given_table, kept)
     grad_maps = list(map(empty_if, needed[2:5], maps))
     programs, scalars, constants = layout(options, texels, table, maps[0].shape[:3], gathers=False)
-    (grad_texels,) = launch_scatter(
+    like, crowded = with_replicas(texels, maps[0].numel() // 2)
+    (sums,) = launch_scatter(
         _lookup_backward,
         programs,
-        [texels if needed[0] else None],
-        *(*grad_maps, grads[0], texels, table, *maps, table.shape[0], *scalars),
+        [like if needed[0] else None],
+        *(*grad_maps, grads[0], texels, table, *maps, table.shape[0], *scalars, *crowded),
+        PLANAR=options.planar,
         **constants,
     )
-    return texture_gradient(options, texture, table, grad_texels), None, *grad_maps
+    return texture_gradient(options, texture, texels, table, sums, crowded), None, *grad_maps
 
 
 def mipmaps_for_forward(
@@ -72,6 +87,9 @@ def mipmaps_for_forward(
     """Packed texels and their table, and the two things to keep for `mipmaps_for_backward`."""
     if table is not None:
         return texture, table, (None, None)
+    if options.in_place:
+        table = pyramid_kernels.table_of_one(texture)
+        return texture.flatten(1, 2), table, (None, table)
     texels, table = pyramid_kernels.forward(pyramid.Options(options.levels), texture)
     return texels, table, (texels if options.moves else None, table)
 
@@ -83,17 +101,26 @@ def mipmaps_for_backward(
         return texture, given_table
     texels, table = kept
     assert table is not None
-    if texels is None:
+    if options.in_place:
+        texels = texture.flatten(1, 2)
+    elif texels is None:
         texels = pyramid_kernels.stand_in(pyramid.Options(options.levels), texture)
     return texels, table
 
 
 def texture_gradient(
-    options: Options, texture: Tensor, table: Tensor, grad_texels: Tensor | None
+    options: Options,
+    texture: Tensor,
+    texels: Tensor,
+    table: Tensor,
+    sums: Tensor | None,  # the gradient of the texels and their replicas
+    crowded: Crowded,
 ) -> Tensor | None:
-    """From the gradient of the packed texels."""
-    if grad_texels is None or options.levels == 0:
-        return grad_texels
+    if sums is None:
+        return None
+    grad_texels = without_replicas(sums, texels, crowded)
+    if options.levels == 0 or options.in_place:
+        return grad_texels.view(texture.shape)
     levels = pyramid.Options(options.levels)
     return pyramid_kernels.backward(levels, [True], [texture], [table], [grad_texels])[0]
 
@@ -123,6 +150,16 @@ def _layer(layers: Pointer, layer_count: tl.tensor, tile: Tile) -> tl.tensor:
         return tl.where((layer >= 0) & (layer < layer_count), layer, -1).to(tl.int32)
 
 
+@triton.jit
+def _load_uv(
+    uv: Pointer, derivatives: Pointer, tile: Tile, mask: tl.tensor, PLANAR: tl.constexpr
+) -> tuple[Varying, Varying]:
+    u, v = load_pair(uv, derivatives, tile, mask, 2)
+    if PLANAR:
+        u, v = Varying(u.value * 0.5 + 0.5, u.dx, v.dx), Varying(v.value * 0.5 + 0.5, u.dy, v.dy)
+    return u, v
+
+
 @kernel
 def _lookup(
     out_color: Pointer,
@@ -138,6 +175,7 @@ def _lookup(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    PLANAR: tl.constexpr,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -147,10 +185,10 @@ def _lookup(
     mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
     layer = _layer(layers, layer_count, tile)
     active = layer >= 0
-    u, v = load_pair(uv, derivatives, tile, active, 2)
+    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
     query = make_query(mipmaps, u, v, load_or(bias_map, tile.index, active, bias), layer, SAMPLER)
     color = gather(texels, mipmaps, query, SAMPLER, PADDED)
-    store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
+    store_image(out_color, tile, color, CHANNELS, PLANAR)
 
 
 @kernel
@@ -172,6 +210,9 @@ def _lookup_backward(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    first_crowded: tl.int64,
+    crowded_count: tl.int32,
+    PLANAR: tl.constexpr,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -181,8 +222,8 @@ def _lookup_backward(
     mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
     layer = _layer(layers, layer_count, tile)
     active = layer >= 0
-    grad = load_rows(grad_color, tile.index, active, CHANNELS)
-    u, v = load_pair(uv, derivatives, tile, active, 2)
+    grad = load_image(grad_color, tile, active, CHANNELS, PLANAR)
+    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
     lane_bias = load_or(bias_map, tile.index, active, bias)
     query = where_needed(make_query(mipmaps, u, v, lane_bias, layer, SAMPLER), grad)
     zero = tl.zeros_like(u.value)
@@ -200,7 +241,13 @@ def _lookup_backward(
             if any_lane(blank):
                 crowd = elect(blank)
                 grad, query = pool(grad, crowd), narrowed(query, ~crowd.relieved)
-            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+            crowded = Crowded(first_crowded, crowded_count)
+            scatter(grad_texels, crowded, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+    if PLANAR:
+        grad_u, grad_v = (
+            Varying(grad_u.value * 0.5, zero, zero),
+            Varying(grad_v.value * 0.5, zero, zero),
+        )
     store_pair(grad_uv, grad_derivatives, tile, grad_u, grad_v, 2)
     if grad_bias is not None:
         tl.store(grad_bias + tile.index, grad_level, tile.inside)

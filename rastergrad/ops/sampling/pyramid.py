@@ -34,6 +34,9 @@ class Pyramid(NamedTuple):
 
 class Options(NamedTuple):
     levels: int
+    planar: bool = (
+        False  # in memory, the given levels and their gradients have their channels first
+    )
 
 
 def mip_pyramid(
@@ -47,18 +50,22 @@ def mip_pyramid(
     """
     where, listed = "mip_pyramid", not isinstance(texture, Tensor)
     given = [texture] if isinstance(texture, Tensor) else list(texture)[:levels]
-    if not given or (levels is not None and levels < 1):
-        raise ValueError(f"{where}: a pyramid needs at least one level, got none")
-    given = [checked_level(where, level) for level in given]
-    batch, _, _, channels = given[0].shape
-    for level in given[1:]:
-        checks.shape(where, "each level", level, (batch, "H", "W", channels))
+    given = checked_levels(where, given if levels is None or levels > 0 else [])
     count = len(given) if listed else level_count(given[0], levels)
-    sizes = sizes_of(given)
-    if listed and level_offsets(sizes)[-1] > MAX_TEXELS:
-        raise ValueError(f"{where}: levels must hold at most {MAX_TEXELS} texels, got {sizes}")
     texels, table = _mip_pyramid(Options(count), *given)
-    return Pyramid(texels, table, sizes, channels)
+    return Pyramid(texels, table, sizes_of(given), given[0].shape[3])
+
+
+def checked_levels(where: str, levels: Sequence[Tensor]) -> list[Tensor]:  # each [B, H, W, C]
+    if not levels:
+        raise ValueError(f"{where}: a pyramid needs at least one level, got none")
+    levels = [checked_level(where, level) for level in levels]
+    batch, _, _, channels = levels[0].shape
+    for level in levels[1:]:
+        checks.shape(where, "each level", level, (batch, "H", "W", channels))
+    if len(levels) > 1 and level_offsets(sizes := sizes_of(levels))[-1] > MAX_TEXELS:
+        raise ValueError(f"{where}: levels must hold at most {MAX_TEXELS} texels, got {sizes}")
+    return levels
 
 
 def checked_level(where: str, level: Tensor) -> Tensor:  # [B, H, W, C]

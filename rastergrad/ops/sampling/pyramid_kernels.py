@@ -17,7 +17,14 @@ from torch import Tensor
 from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, blocks, empty_if, kernel, power_of_two
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.tiles import lanes_for, load_rows, store_rows
+from rastergrad.ops.core.tiles import (
+    Tile,
+    lanes_for,
+    load_image,
+    load_rows,
+    store_image,
+    store_rows,
+)
 from rastergrad.ops.sampling import filters as filter_formulas
 from rastergrad.ops.sampling.pyramid import (
     Options,
@@ -29,8 +36,6 @@ from rastergrad.ops.sampling.pyramid import (
 )
 
 filters = for_triton(filter_formulas)
-
-SIDE_BITS, SIDE = tl.constexpr(6), tl.constexpr(64)
 
 
 class Launch(NamedTuple):
@@ -48,48 +53,56 @@ class Plan(NamedTuple):
     fold_constants: dict[str, Any]
 
 
-def _stages(sizes: Sizes, given_count: int) -> Iterator[tuple[int, int, bool]]:
+def _square_bits(finest: tuple[int, int]) -> int:
+    """Squares are 2 to this power wide. A small texture fills the chip only with small ones."""
+    return 5 if max(finest) <= 1024 else 6
+
+
+def _stages(sizes: Sizes, given_count: int, bits: int) -> Iterator[tuple[int, int, bool]]:
     """Each stage's finest level, its number of halvings, and whether it copies that level in."""
     finest, copies, exact = given_count - 1, True, True
     yield from ((level, 0, True) for level in range(finest))
     for level in range(finest, len(sizes) - 1):
         was_exact, exact = exact, all(side == 1 or side % 2 == 0 for side in sizes[level])
-        fits = was_exact and exact and level - finest < SIDE_BITS.value
-        if not fits and max(sizes[finest]) > SIDE.value:
+        fits = was_exact and exact and level - finest < bits
+        if not fits and max(sizes[finest]) > 1 << bits:
             yield finest, level - finest, copies
             finest, copies = level, False
     yield finest, len(sizes) - 1 - finest, copies
 
 
-def _constants(channels: int, warps: int) -> dict[str, Any]:
+def _constants(channels: int, planar: bool, warps: int) -> dict[str, Any]:
     padded = padded_channels(channels)
     block = max(512 * warps // power_of_two(max(padded, 4)), 1)  # 16 values for each lane
-    return {"CHANNELS": channels, "PADDED": padded, "BLOCK": block, "num_warps": warps}
+    layout = {"PLANAR": planar, "CHANNELS": channels, "PADDED": padded}
+    return {**layout, "BLOCK": block, "num_warps": warps}
 
 
 @lru_cache(maxsize=256)
-def _plan_for(given_sizes: Sizes, count: int, channels: int) -> Plan:
+def _plan_for(given_sizes: Sizes, count: int, channels: int, planar: bool) -> Plan:
     sizes, last_given = level_sizes(given_sizes, count), len(given_sizes) - 1
     offsets = level_offsets(sizes)
     total, first_derived = offsets[-1], offsets[last_given + 1]
-    builds, folds = [], []
-    for finest, halvings, copies in _stages(sizes, len(given_sizes)):
+    builds, folds, bits = [], [], _square_bits(sizes[0])
+    for finest, halvings, copies in _stages(sizes, len(given_sizes), bits):
         height, width = sizes[finest]
-        programs = blocks(height, SIDE.value) * blocks(width, SIDE.value)
-        scalars = total, finest, halvings, offsets[finest], height, width
+        programs = blocks(height, 1 << bits) * blocks(width, 1 << bits)
+        scalars = total, finest, halvings, offsets[finest], height, width, bits
         builds.append(Launch(programs, finest if copies else None, scalars))
         last = count - 1 if finest >= last_given else finest
         # A stage shares its coarsest level with the next, whose fold has already summed it.
         coarsest = last if finest + halvings == last else finest + halvings - 1
         if coarsest >= finest:
             given = finest if finest <= last_given else None
-            folds.append(Launch(programs, given, (total, first_derived, finest, coarsest, last)))
-    constants = _constants(channels, warps=8), _constants(channels, warps=4)
+            folds.append(
+                Launch(programs, given, (total, first_derived, finest, coarsest, last, bits))
+            )
+    constants = _constants(channels, planar, warps=8), _constants(channels, planar, warps=4)
     return Plan(total, first_derived, builds, folds[::-1], *constants)
 
 
 def _plan(options: Options, given: Sequence[Tensor]) -> Plan:
-    return _plan_for(sizes_of(given), int(options.levels), int(given[0].shape[3]))
+    return _plan_for(sizes_of(given), int(options.levels), int(given[0].shape[3]), options.planar)
 
 
 def forward(options: Options, *given: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,6 +114,13 @@ def forward(options: Options, *given: Tensor) -> tuple[Tensor, Tensor]:
         source = None if level is None else given[level]
         _build(batch * programs, texels, table, source, *scalars, **plan.build_constants)
     return texels, table
+
+
+def table_of_one(level: Tensor) -> Tensor:
+    """The table of a pyramid that is only this `level` [B, H, W, C]."""
+    table = level.new_empty((1, 4), dtype=torch.int32)
+    _describe(1, table, level.shape[1], level.shape[2])
+    return table
 
 
 def stand_in(options: Options, finest: Tensor) -> Tensor:
@@ -149,8 +169,8 @@ class Square(NamedTuple):
 
 
 @triton.jit
-def _own_square(finest: Level) -> Square:
-    across, down = tl.cdiv(finest.width, SIDE), tl.cdiv(finest.height, SIDE)
+def _own_square(finest: Level, bits: tl.tensor) -> Square:
+    across, down = tl.cdiv(finest.width, _side(bits)), tl.cdiv(finest.height, _side(bits))
     band = tl.program_id(0) // across
     return Square((band // down).to(tl.int64), band % down, tl.program_id(0) % across)
 
@@ -176,6 +196,14 @@ def _texels(
     row = (square.row << side_bits) + (number >> side_bits)
     column = (square.column << side_bits) + (number & (_side(side_bits) - 1))
     return row, column, (number < _texel_count(square, level, side_bits)) & (column < level.width)
+
+
+@triton.jit
+def _in_given_level(
+    square: Square, level: Level, row: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> Tile:
+    index = square.view * level.height * level.width + (row * level.width + column)
+    return Tile(square.view, row, column, index, inside, level.height, level.width)
 
 
 @triton.jit
@@ -250,6 +278,11 @@ def _record(table: Pointer, index: tl.tensor, level: Level) -> None:
 
 
 @kernel
+def _describe(table: Pointer, height: tl.int32, width: tl.int32) -> None:
+    _record(table, 0, Level(height * 0, height, width))
+
+
+@kernel
 def _build(
     texels: Pointer,
     table: Pointer,
@@ -260,19 +293,22 @@ def _build(
     first_texel: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    bits: tl.int32,
+    PLANAR: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     fine = Level(first_texel, height, width)
-    square = _own_square(fine)
+    square = _own_square(fine, bits)
     base = square.view * texel_count
     if source is not None:
         _record(table, finest, fine)
-        for start in range(0, _texel_count(square, fine, SIDE_BITS), BLOCK):
-            row, column, inside = _texels(square, fine, SIDE_BITS, start, BLOCK)
+        for start in range(0, _texel_count(square, fine, bits), BLOCK):
+            row, column, inside = _texels(square, fine, bits, start, BLOCK)
             texel = row * width + column
-            values = load_rows(source, square.view * height * width + texel, inside, CHANNELS)
+            given = _in_given_level(square, fine, row, column, inside)
+            values = load_image(source, given, inside, CHANNELS, PLANAR)
             store_rows(texels, base + fine.first + texel, values, inside, PADDED)
     for halving in range(1, halvings + 1):
         tl.debug_barrier()  # the finer level was written by other lanes
@@ -282,8 +318,8 @@ def _build(
             tl.maximum(fine.width // 2, 1),
         )
         _record(table, finest + halving, coarse)
-        for start in range(0, _texel_count(square, coarse, SIDE_BITS - halving), BLOCK):
-            row, column, inside = _texels(square, coarse, SIDE_BITS - halving, start, BLOCK)
+        for start in range(0, _texel_count(square, coarse, bits - halving), BLOCK):
+            row, column, inside = _texels(square, coarse, bits - halving, start, BLOCK)
             mean = _average_below(texels + base * PADDED, fine, coarse, row, column, inside, PADDED)
             texel = coarse.first + row * coarse.width + column
             store_rows(texels, base + texel, mean, inside, PADDED)
@@ -301,17 +337,19 @@ def _fold(
     finest: tl.int32,
     coarsest: tl.int32,
     last: tl.int32,  # the level that nothing was averaged from
+    bits: tl.int32,
+    PLANAR: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    square = _own_square(load_level(table, finest))
+    square = _own_square(load_level(table, finest), bits)
     base = square.view * texel_count
     totals_base = square.view * (texel_count - first_derived) - first_derived
     for index in range(coarsest, finest - 1, -1):
         tl.debug_barrier()  # the coarser level was written by other lanes
         fine, coarse = load_level(table, index), load_level(table, tl.minimum(index + 1, last))
-        side_bits = SIDE_BITS - (index - finest)
+        side_bits = bits - (index - finest)
         for start in range(0, _texel_count(square, fine, side_bits), BLOCK):
             row, column, inside = _texels(square, fine, side_bits, start, BLOCK)
             texel = row * fine.width + column
@@ -322,5 +360,5 @@ def _fold(
             if fine.first >= first_derived:
                 store_rows(totals, totals_base + fine.first + texel, total, inside, PADDED)
             elif grad_source is not None:
-                texel_in_batch = square.view * fine.height * fine.width + texel
-                store_rows(grad_source, texel_in_batch, total, inside, CHANNELS)
+                given = _in_given_level(square, fine, row, column, inside)
+                store_image(grad_source, given, total, CHANNELS, PLANAR)

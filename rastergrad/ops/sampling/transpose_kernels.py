@@ -26,6 +26,7 @@ from rastergrad.ops.sampling.filter_kernels import (
 from rastergrad.ops.sampling.filters import Position
 from rastergrad.ops.sampling.footprints import Footprint
 from rastergrad.ops.sampling.pyramid_kernels import Level
+from rastergrad.ops.sampling.replica_kernels import Crowded, in_own_replica
 
 
 @triton.jit
@@ -70,6 +71,7 @@ def _slots(
 @triton.jit
 def _add(
     target: Pointer,
+    crowded: Crowded,
     mipmaps: Mipmaps,
     texel: tl.tensor,
     weight: tl.tensor,
@@ -82,12 +84,15 @@ def _add(
     if MERGE:
         texel, terms = merge_neighbours(texel, terms, 2)
         texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
-    scatter_rows(target, mipmaps.first_texel + texel, terms, texel >= 0, PADDED)
+    scatter_rows(
+        target, in_own_replica(mipmaps.first_texel + texel, crowded), terms, texel >= 0, PADDED
+    )
 
 
 @triton.jit
 def scatter(
     target: Pointer,
+    crowded: Crowded,
     mipmaps: Mipmaps,
     query: Query,
     grad: tl.tensor,  # [N, C]
@@ -117,8 +122,8 @@ def scatter(
                 for k in tl.static_range(len(texels)):
                     stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)
                     leaving = tl.where(stays, 0.0, weights[k])
-                    _add(target, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
+                    _add(target, crowded, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
                     held += (next_weights[k] + tl.where(stays, weights[k], 0.0),)
                 texels, weights = next_texels, held
             for k in tl.static_range(len(texels)):
-                _add(target, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)
+                _add(target, crowded, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)

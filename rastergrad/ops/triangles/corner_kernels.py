@@ -7,9 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import elect, pool, scatter_rows
+from rastergrad.ops.core.scatter import elect, merge_neighbours, pool, scatter_rows
 from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
 from rastergrad.ops.triangles.coverage import Corner
+
+MERGE = tl.constexpr(int(__import__("os").environ.get("MERGE", 2)))
 
 
 class Indexed(NamedTuple):
@@ -86,11 +88,23 @@ def scatter_corners(
 ) -> None:
     """Add a, b and c [N, C] to the corners. A face that fills much of the tile adds once."""
     face = tl.where(rows.valid, rows.face, -1)
-    crowd = elect(rows.valid & (face == tl.max(face)))
-    mask = rows.valid & ~crowd.relieved
-    scatter_rows(target, rows.a, pool(a, crowd), mask, CHANNELS)
-    scatter_rows(target, rows.b, pool(b, crowd), mask, CHANNELS)
-    scatter_rows(target, rows.c, pool(c, crowd), mask, CHANNELS)
+    if MERGE == 0 or a.shape[1] > 4:
+        crowd = elect(rows.valid & (face == tl.max(face)))
+        mask = rows.valid & ~crowd.relieved
+        a, b, c = pool(a, crowd), pool(b, crowd), pool(c, crowd)
+    elif tl.min(face) == tl.max(face):
+        crowd = elect(rows.valid)
+        mask = rows.valid & ~crowd.relieved
+        a, b, c = pool(a, crowd), pool(b, crowd), pool(c, crowd)
+    else:
+        for step in tl.static_range(MERGE):
+            _, a = merge_neighbours(face, a, 1 << (step // 2 + step % 2 * 3))
+            _, b = merge_neighbours(face, b, 1 << (step // 2 + step % 2 * 3))
+            face, c = merge_neighbours(face, c, 1 << (step // 2 + step % 2 * 3))
+        mask = face >= 0
+    scatter_rows(target, rows.a, a, mask, CHANNELS)
+    scatter_rows(target, rows.b, b, mask, CHANNELS)
+    scatter_rows(target, rows.c, c, mask, CHANNELS)
 
 
 @triton.jit

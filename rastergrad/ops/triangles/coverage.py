@@ -140,6 +140,14 @@ def box_area(box: Box) -> Tensor:
     return xp.maximum(box.bottom - box.top, 0) * xp.maximum(box.right - box.left, 0)
 
 
+def mean_width(a: Corner, b: Corner, c: Corner, box: Box) -> Tensor:
+    """About how many pixels of each of its rows a triangle covers."""
+    twice_area = xp.abs((b.x - a.x) * (c.y - a.y) - (b.y - a.y) * (c.x - a.x))
+    width = twice_area / (2 * (_greatest(a.y, b.y, c.y) - _least(a.y, b.y, c.y)) + 1)
+    whole = xp.to_float(box.right - box.left, width)
+    return xp.where(in_front(a, b, c), xp.minimum(width, whole), whole)
+
+
 def _edge(p: Corner, q: Corner) -> tuple[Edge, Tensor]:
     """The edge from p to q, and if it runs off to infinity, the columns per row that it drifts."""
     across, down = q.x * p.w - p.x * q.w, q.y * p.w - p.y * q.w

@@ -11,7 +11,7 @@ from torch import Tensor
 from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
+from rastergrad.ops.core.scatter import launch_scatter, padded_like, unpadded
 from rastergrad.ops.core.tiles import (
     any_lane,
     lanes_for,
@@ -62,14 +62,16 @@ def backward(
 ) -> Tensors:
     grad_packed, grad_weights, grad_slopes = map(empty_if, needed[2:], inputs[2:])
     programs, arguments, constants = _layout(*inputs)
+    padded = padded_like(inputs[0])
     (grad_values,) = launch_scatter(
         _interpolate_backward,
         programs,
-        [inputs[0] if needed[0] else None],
+        [padded if needed[0] else None],
         *(grad_weights if grad_packed is None else grad_packed, grad_slopes, *grads, *arguments),
+        PADDED=padded.shape[2],
         **constants,
     )
-    return grad_values, None, grad_packed, grad_weights, grad_slopes
+    return unpadded(grad_values, inputs[0]), None, grad_packed, grad_weights, grad_slopes
 
 
 def _layout(
@@ -171,6 +173,7 @@ def _interpolate_backward(
     value_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    PADDED: tl.constexpr,
     CHANNELS: tl.constexpr,
     WEIGHT_CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
@@ -191,4 +194,4 @@ def _interpolate_backward(
         store_pair(grad_weights, grad_slopes, tile, grad_first, grad_second, WEIGHT_CHANNELS)
     if grad_values is not None and any_lane(rows.valid):
         first, second = load_pair(weights, slopes, tile, rows.valid, WEIGHT_CHANNELS)
-        scatter_values_vjp(grad_values, rows, first, second, grad, CHANNELS)
+        scatter_values_vjp(grad_values, rows, first, second, grad, PADDED)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op
 from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.shading.directions import unit_vectors
 from rastergrad.ops.triangles.areas import area_vector
 
 
@@ -35,10 +36,7 @@ def _normals(where: str, vertices: Tensor, faces: Tensor, at_vertices: bool) -> 
     vertices = checks.geometry(where, "vertices", vertices, ("V", 3), ("B", "V", 3))
     checks.integer(where, "faces", faces, ("F", 3))
     checks.index_range_on_cpu(where, "faces", faces, vertices.shape[-2])
-    (areas,) = _area_vectors(Options(at_vertices), vertices, faces)
-    # Zero vectors stay so, with no gradient. Small ones, as of small faces, are still scaled.
-    length = areas.norm(dim=-1, keepdim=True)
-    return areas / length.where(length > 0, torch.inf)  # type: ignore[no-any-return]
+    return unit_vectors(_area_vectors(Options(at_vertices), vertices, faces)[0])
 
 
 def portable(options: Options, vertices: Tensor, faces: Tensor) -> tuple[Tensor]:

@@ -15,8 +15,7 @@ from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
-    load_planes,
-    load_rows,
+    load_image,
     neighbours,
     pixel_tile,
     stack4,
@@ -99,16 +98,6 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_image(
-    image: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
-) -> tl.tensor:
-    if PLANAR:
-        return load_planes(image, tile, mask, CHANNELS)
-    else:
-        return load_rows(image, tile.index, mask, CHANNELS)
-
-
-@triton.jit
 def _has_boundary(face_image: Pointer, face: tl.tensor, tile: Tile) -> tl.tensor:
     differs = face < -1
     for side in tl.static_range(4):
@@ -170,10 +159,10 @@ def _boundary_gradients(
                 if image is None:
                     jump = (other_face < 0).to(tl.float32)[:, None]
                 else:
-                    jump = _load_image(image, tile, paired, CHANNELS, DRTK)
-                    jump -= _load_image(image, other, paired, CHANNELS, DRTK)
-                grad = _finite(_load_image(grad_image, tile, paired, CHANNELS, DRTK))
-                grad += _finite(_load_image(grad_image, other, paired, CHANNELS, DRTK))
+                    jump = load_image(image, tile, paired, CHANNELS, DRTK)
+                    jump -= load_image(image, other, paired, CHANNELS, DRTK)
+                grad = _finite(load_image(grad_image, tile, paired, CHANNELS, DRTK))
+                grad += _finite(load_image(grad_image, other, paired, CHANNELS, DRTK))
                 pull = 0.5 * tl.sum(_finite(jump) * grad, 1)
                 grad_x += tl.where(paired, pull * by_x, 0.0)
                 grad_y += tl.where(paired, pull * by_y, 0.0)

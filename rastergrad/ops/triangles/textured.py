@@ -65,7 +65,9 @@ def rasterize_textured(
     )
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
     moves = clip.requires_grad or uv.requires_grad
-    filtering, texture, table = lookup.checked_lookup(where, texture, batch, sampler, bias, moves)
+    filtering, texture, table = lookup.checked_lookup(
+        where, texture, seen[:3], sampler, bias, moves
+    )
     unit = linear_depth or LinearDepth(0.0, False)
     options = Options(seen, filtering, unit, silhouettes and clip.requires_grad)
     color, alpha, depth, face, *_ = _rasterize_textured(

@@ -34,6 +34,7 @@ from rastergrad.ops.sampling.filter_kernels import (
     query_vjp,
     where_needed,
 )
+from rastergrad.ops.sampling.replica_kernels import Crowded, with_replicas
 from rastergrad.ops.sampling.transpose_kernels import scatter
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles import silhouettes
@@ -101,18 +102,22 @@ def backward(
     if options.silhouettes and grad_depth is not None:
         images.append((depth.where(face >= 0, torch.inf), grad_depth))
 
+    like, crowded = with_replicas(texels, face.numel())
+
     def launch(*targets: Tensor | None) -> None:
-        _shade_backward(programs, *targets, grad_color, grad_z, face, *arguments, **constants)
+        _shade_backward(
+            programs, *targets, grad_color, grad_z, face, *arguments, *crowded, **constants
+        )
         for image, grad in images:
             add_boundary_gradients(
                 silhouettes.Options(), targets[2], None, grad, image, face, None, clip, faces
             )
 
-    grad_texels, grad_uv, grad_clip = scatter_sums(
+    sums, grad_uv, grad_clip = scatter_sums(
         launch,
-        [t if need else None for t, need in zip((texels, uv, clip), needed[::2], strict=False)],
+        [t if need else None for t, need in zip((like, uv, clip), needed[::2], strict=False)],
     )
-    grad_texture = lookup.texture_gradient(options.lookup, texture, table, grad_texels)
+    grad_texture = lookup.texture_gradient(options.lookup, texture, texels, table, sums, crowded)
     return grad_texture, None, grad_uv, None, grad_clip
 
 
@@ -225,6 +230,8 @@ def _shade_backward(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    first_crowded: tl.int64,
+    crowded_count: tl.int32,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -249,7 +256,8 @@ def _shade_backward(
         query = make_query(mipmaps, u, v, bias, tl.where(covered, 0, -1), SAMPLER)
         query = where_needed(query, grad)
         if grad_texels is not None:
-            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+            crowded = Crowded(first_crowded, crowded_count)
+            scatter(grad_texels, crowded, mipmaps, query, grad, SAMPLER, PADDED, TILE)
         if grad_uv is not None or grad_clip is not None:
             grad_u, grad_v, _ = query_vjp(texels, mipmaps, u, v, query, grad, SAMPLER, PADDED)
             grad_both = Varying(

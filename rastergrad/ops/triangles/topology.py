@@ -1,24 +1,43 @@
 """How the faces of a mesh join."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+
+MAX_FACES = 2**28  # the kernels' table has at least six slots for each
+
+
+class Options(NamedTuple):
+    pass
 
 
 def opposite_vertices(faces: Tensor) -> Tensor:  # [F, 3] -> [F, 3] int32
     """For the edge opposite each corner, the far vertex of another face on it, or -1 if none.
 
-    Faces join where they share two indices. Nothing is read on the host.
+    Faces join where they share two indices. Of more than two on an edge, the first takes the last
+    and the others take the first. Nothing is read on the host.
     """
-    checks.integer("opposite_vertices", "faces", faces, ("F", 3))
+    where = "opposite_vertices"
+    checks.integer(where, "faces", faces, ("F", 3))
+    if faces.shape[0] > MAX_FACES:
+        raise ValueError(f"{where}: faces must be at most {MAX_FACES}, got {faces.shape[0]}")
+    return _opposite_vertices(Options(), faces)[0]  # type: ignore[no-any-return]
+
+
+def portable(options: Options, faces: Tensor) -> tuple[Tensor]:
     start, end = faces.roll(-1, 1).long(), faces.roll(1, 1).long()
-    edge, order = (
-        (torch.minimum(start, end) << 32 | torch.maximum(start, end)).flatten().sort(stable=True)
+    keys = (torch.minimum(start, end) << 32 | torch.maximum(start, end)).flatten()
+    edge, corner = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=keys.device)
+    first, last = (
+        corner.scatter_reduce(0, edge, corner, extreme, include_self=False)[edge]
+        for extreme in ("amin", "amax")
     )
-    far = faces.flatten()[order].int()
-    found = torch.full_like(far, -1)
-    shared = edge[1:] == edge[:-1]
-    found[:-1] = far[1:].where(shared, -1)
-    found[1:] = far[:-1].where(shared, found[1:])
-    return torch.empty_like(found).scatter_(0, order, found).view(-1, 3)
+    far = faces.flatten()[first.where(first != corner, last)]
+    return (far.int().where(first != last, -1).view(-1, 3),)
+
+
+_opposite_vertices = Op("opposite_vertices", Options, portable, f"{__name__}_kernels")

@@ -23,11 +23,10 @@ from rastergrad.ops.triangles.visibility import Geometry, Visibility
 coverage = for_triton(coverage_formulas)
 
 WARP = tl.constexpr(32)
-# Sizes are areas of bounding boxes, in pixels.
-LARGE_AREA = tl.constexpr(512)
-HUGE_AREA = tl.constexpr(1 << 15)
+LARGE_AREA = tl.constexpr(512)  # of the bounding box, in pixels
+HUGE_AREA = tl.constexpr(1 << 14)  # of the triangle, with its rows counted as wide as a patch
 LEAST_HUGE_SHARES = tl.constexpr(64)
-# A warp covers this patch of a queued triangle at a time.
+# A warp covers this patch of a queued triangle at a time; of a sliver, one that is narrower.
 PATCH_ROWS, PATCH_COLUMNS = tl.constexpr(4), tl.constexpr(8)
 
 
@@ -160,11 +159,11 @@ def _draw(
     first_row: tl.tensor,
     row_step: tl.tensor,
     first_column: tl.tensor,
-    COLUMN_STEP: tl.constexpr,
+    column_step: tl.tensor,
     CULL: tl.constexpr,
     TIE: tl.constexpr,
 ) -> None:
-    """Each lane draws every `COLUMN_STEP`th pixel of every `row_step`th row of its face."""
+    """Each lane draws every `column_step`th pixel of every `row_step`th row of its face."""
     edges, plane = (
         coverage.outline(face.a, face.b, face.c),
         coverage.depth_plane(face.a, face.b, face.c),
@@ -184,7 +183,7 @@ def _draw(
         columns_left = tl.where(wanted, right - left - first_column, 0)
         pixel = (row * canvas.width + left + first_column).to(tl.int64)
         column = (left + first_column).to(tl.float32)
-        for across in range(0, tl.max(columns_left), COLUMN_STEP):
+        for across in range(0, tl.max(columns_left), column_step):
             depth = coverage.depth_at(plane, row, column)
             drawn = (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
             if canvas.near_map is not None:
@@ -200,7 +199,7 @@ def _draw(
                 drawn &= depth <= tl.load(bounds + pixel, drawn, other=0.0)
             nearness = _nearness(depth.to(tl.int32, bitcast=True)).to(tl.uint32).to(tl.uint64)
             tl.atomic_max(keys + pixel, nearness << 32 | rank, drawn, sem="relaxed")
-            pixel, column = pixel + COLUMN_STEP, column + COLUMN_STEP
+            pixel, column = pixel + column_step, column + column_step
 
 
 @triton.jit
@@ -261,9 +260,11 @@ def _draw_small(
         box, area = _box(canvas, _assume_in_front(face, face.shown))
         small = front & (area <= LARGE_AREA)
         if any_lane(face.shown & ~small):
-            _, whole_area = _box(canvas, face)
+            whole, whole_area = _box(canvas, face)
+            width_of_rows = coverage.mean_width(face.a, face.b, face.c, whole) + PATCH_COLUMNS
+            fits = (whole.bottom - whole.top) * width_of_rows <= HUGE_AREA
             queued = ~small & (whole_area > 0) & (lane % team == 0)
-            large, huge = queued & (whole_area <= HUGE_AREA), queued & (whole_area > HUGE_AREA)
+            large, huge = queued & fits, queued & ~fits
             entry = view * face_count + index
             tl.store(queue + _claim_slots(counters, large), entry, large)
             if any_lane(huge):
@@ -317,7 +318,9 @@ def _draw_queued(
         entry = tl.load(queue + slot)
         index = tl.broadcast_to(entry % face_count, [WARP])
         face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index)
-        down = share.to(tl.int32) * PATCH_ROWS + lane // PATCH_COLUMNS
-        row_step, across = stride.to(tl.int32) * PATCH_ROWS, lane % PATCH_COLUMNS
         box, _ = _box(canvas, face)
-        _draw(canvas, face, box, down, row_step, across, PATCH_COLUMNS, CULL, TIE)
+        thickness = tl.max(coverage.mean_width(face.a, face.b, face.c, box))
+        columns = tl.where(thickness < 1.5, 1, tl.where(thickness < 6, 2, PATCH_COLUMNS))
+        rows = WARP // columns
+        down, row_step = share.to(tl.int32) * rows + lane // columns, stride.to(tl.int32) * rows
+        _draw(canvas, face, box, down, row_step, lane % columns, columns, CULL, TIE)

@@ -1,0 +1,46 @@
+"""Anisotropic lookups in given levels."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.sampling import lookup, pyramid
+from rastergrad.ops.sampling.lookup import Options
+from rastergrad.ops.sampling.sampler import Sampler
+
+
+@shortcut
+def sample_levels(
+    levels: Sequence[Tensor],  # each [1 or N, C, H, W], finest first
+    grid: Tensor,  # [N, Ho, Wo, 2] in [-1, 1]
+    jacobian: Tensor,  # [N, Ho, Wo, 2, 2]: (du/dx, dv/dx), (du/dy, dv/dy); uv = (grid + 1) / 2
+    sampler: Sampler,
+) -> Tensor:  # [N, C, Ho, Wo]
+    """Differentiable in the levels and `grid`."""
+    where = "mipmap_grid_sample"
+    grid = checks.geometry(where, "grid", grid, ("N", "Ho", "Wo", 2))
+    jacobian = checks.geometry(where, "vt_dxdy_img", jacobian, (*grid.shape, 2)).detach()
+    for level in levels:
+        shapes = (grid.shape[0], "C", "H", "W"), (1, "C", "H", "W")
+        checks.floating(where, "each level of input", level, *shapes)
+    pyramid.checked_levels(where, channels_last(levels))
+    options = Options(
+        sampler.checked(where), levels[0].shape[1], moves=grid.requires_grad, planar=True
+    )
+    return _sample_levels(options, grid, jacobian, *levels)[0]  # type: ignore[no-any-return]
+
+
+def channels_last(levels: Sequence[Tensor]) -> list[Tensor]:
+    return [level.permute(0, 2, 3, 1) for level in levels]
+
+
+def portable(options: Options, grid: Tensor, jacobian: Tensor, *levels: Tensor) -> tuple[Tensor]:
+    mipmaps = pyramid.portable(pyramid.Options(len(levels)), *channels_last(levels))
+    (color,) = lookup.portable(options, *mipmaps, grid * 0.5 + 0.5, jacobian.mT, None, None)
+    return (color.permute(0, 3, 1, 2).contiguous(),)
+
+
+_sample_levels = Op("planar_sample_levels", Options, portable, f"{__name__}_kernels", keeps=(1, 2))

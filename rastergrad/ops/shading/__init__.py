@@ -1,0 +1,1 @@
+"""Shading: what each pixel's surface makes of a light."""

@@ -1,0 +1,43 @@
+"""Vectors scaled to unit length."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.shading import formulas
+
+
+class Options(NamedTuple):
+    pass
+
+
+def unit_vectors(
+    vectors: Tensor,  # [..., 3]
+    facing: tuple[Tensor, Tensor] | None = None,  # each like `vectors`
+) -> Tensor:
+    """Differentiable in `vectors`. Zero vectors stay so, and get no gradient.
+
+    With `facing`, each is reversed where the dot product of those two is negative.
+    """
+    where = "unit_vectors"
+    vectors = checks.geometry(where, "vectors", vectors, (*vectors.shape[:-1], 3))
+    side = viewer = None
+    if facing is not None:
+        side, viewer = (checks.geometry(where, "facing", f, vectors.shape).detach() for f in facing)
+    return _unit_vectors(Options(), vectors, side, viewer)[0]  # type: ignore[no-any-return]
+
+
+def portable(
+    options: Options, vectors: Tensor, side: Tensor | None, viewer: Tensor | None
+) -> tuple[Tensor]:
+    unit = formulas.unit(Vector(*vectors.unbind(-1)))
+    if side is not None and viewer is not None:
+        unit = formulas.turned_to(unit, Vector(*side.unbind(-1)), Vector(*viewer.unbind(-1)))
+    return (torch.stack(unit, -1),)
+
+
+_unit_vectors = Op("unit_vectors", Options, portable, f"{__name__}_kernels")

@@ -1,0 +1,46 @@
+"""Reflection of one light."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rastergrad.ops.core import checks
+from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.shading import formulas
+from rastergrad.ops.shading.formulas import Incidence
+
+
+class Options(NamedTuple):
+    pass
+
+
+def blinn_phong(
+    color: Tensor,  # [..., C]
+    normal: Tensor,  # [..., 3] of unit length, as the next two are
+    to_camera: Tensor,  # [..., 3] or [3]
+    to_light: Tensor,  # [..., 3] or [3]
+    specular: Tensor,  # [..., 1] or []
+    shininess: Tensor,  # [..., 1] or []
+) -> Tensor:  # [..., C]
+    """The light that reaches the camera from a light of strength 1. Differentiable in all."""
+    where, pixels = "blinn_phong", color.shape[:-1]
+    color = checks.geometry(where, "color", color, (*pixels, "C"))
+    directions = [
+        checks.geometry(where, name, vectors, (*pixels, 3), (3,)).expand(*pixels, 3)
+        for name, vectors in (("normal", normal), ("to_camera", to_camera), ("to_light", to_light))
+    ]
+    gloss = [
+        checks.geometry(where, name, values, (*pixels, 1), ()).expand(*pixels, 1)
+        for name, values in (("specular", specular), ("shininess", shininess))
+    ]
+    return _blinn_phong(Options(), color, *directions, *gloss)[0]  # type: ignore[no-any-return]
+
+
+def portable(options: Options, color: Tensor, *others: Tensor) -> tuple[Tensor]:
+    normal, to_camera, to_light = (Vector(*vectors.split(1, -1)) for vectors in others[:3])
+    gloss, lit = formulas.reflection(Incidence(normal, to_camera, to_light, *others[3:]))
+    return ((color + gloss) * lit,)
+
+
+_blinn_phong = Op("blinn_phong", Options, portable, f"{__name__}_kernels")
