@@ -6,6 +6,7 @@ from harness import relative_error
 from trust import calls
 
 from rastergrad import ops
+from rastergrad.ops.core import chunks
 
 every_call = pytest.mark.parametrize("call", calls.CALLS)
 
@@ -82,6 +83,23 @@ def test_second_derivatives_of_renderers_and_drop_ins(call, kernels):
         assert relative_error(found[name], grad) < 2e-3, name
 
 
+@every_call
+def test_chunks_change_no_derivative(call, monkeypatch):
+    def with_gradients(**leaves):
+        outputs = calls.listed(call(**leaves))
+        loss = sum(output.nan_to_num(posinf=0).square().sum() for output in outputs)
+        wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
+        return torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
+
+    tensors = calls.arguments(call)
+    expected = [calls.step(function, tensors) for function in (call, with_gradients)]
+    monkeypatch.setattr(chunks, "CPU_CHUNK", 7)
+    for function, (outputs, grads) in zip((call, with_gradients), expected, strict=True):
+        found = calls.step(function, tensors)
+        torch.testing.assert_close(found[0], outputs, rtol=1e-3, atol=1e-3)
+        assert max(relative_error(found[1][name], grad) for name, grad in grads.items()) < 1e-3
+
+
 def test_a_deterministic_scene_has_the_same_gradients(device, request):
     """In this mode `torch.empty` holds NaN, so this also finds reads of what was never written."""
     tensors = calls.sample_tensors()
@@ -93,7 +111,8 @@ def test_a_deterministic_scene_has_the_same_gradients(device, request):
 
 
 @pytest.mark.parametrize("call", calls.DENSE_OPS)
-def test_torch_func(call):
+def test_torch_func(call, monkeypatch):
+    monkeypatch.setattr(chunks, "CPU_CHUNK", 7)
     tensors = calls.arguments(call)
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import spread, take, weighted_sums
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.planar.pixel_space import centred
 from rastergrad.ops.planar.vertices import checked_with_faces
-from rastergrad.ops.triangles.rasterization import gather_corners
-from rastergrad.ops.triangles.visibility import corner_rows
+from rastergrad.ops.triangles.rasterization import corner_rows_at
 
 
 class Options(NamedTuple):
@@ -37,17 +37,16 @@ def interpolate(
 def portable(
     options: Options, values: Tensor, faces: Tensor, face: Tensor, weights: Tensor
 ) -> tuple[Tensor]:
-    values = values.to(torch.promote_types(values.dtype, weights.dtype))
+    values = values.to(torch.promote_types(values.dtype, weights.dtype)).contiguous()
     covered, (_, height, width) = (face.flatten() >= 0).nonzero()[:, 0], face.shape
     own_weights = take(weights.permute(0, 2, 3, 1).flatten(0, 2), covered)
 
-    def blend(part: slice) -> Tensor:  # [N, C]
-        rows = corner_rows(
-            faces, covered[part] // (height * width), face.take(covered[part]), values
-        )
-        return (gather_corners(values, rows) * own_weights[part].T[:, None]).sum(0).T
+    def blend(part: slice, table: Tensor, own_weights: Tensor) -> Tensor:  # [N, C]
+        rows = corner_rows_at(faces, face, covered[part], values).T
+        return weighted_sums(table, rows, take(own_weights, part), rows.new_ones(len(rows)))
 
-    image = spread(map_chunks(blend, even_slices(len(covered), chunk_size(face))), covered, face)
+    parts = even_slices(len(covered), 4 * chunk_size(face) // max(values.shape[2], 4))
+    image = spread(map_chunks(blend, parts, values.flatten(0, 1), own_weights), covered, face)
     row, column, channel = (
         torch.arange(count, device=image.device, dtype=image.dtype) for count in image.shape[1:]
     )

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.rows import spread
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.planar import pixel_space
 from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
@@ -37,13 +38,13 @@ def portable(options: Options, vertices: Tensor, faces: Tensor, face: Tensor) ->
     clip = to_clip(pixel_space.in_perspective, vertices, *face.shape[1:])
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
-    def surface(part: slice) -> Tensor:  # [N, 4]
+    def surface(part: slice, clip: Tensor) -> Tensor:  # [N, 4]
         a, b, c, pixel = triangles_at(clip, faces, face, covered[part], covered[part])
         first, second = barycentric.barycentrics(a, b, c, pixel)
         depth = barycentric.interpolate(a.w, b.w, c.w, first, second).value
         return torch.stack([depth, first.value, second.value, 1 - first.value - second.value], 1)
 
-    found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)))
+    found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)), clip)
     weights = spread(found[:, 1:], covered, face).permute(0, 3, 1, 2).contiguous()
     return spread(found[:, 0], covered, face), weights
 

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, spread, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import spread, take, weighted_sums
 from rastergrad.ops.core.shortcuts import shortcut
 
 Mode = Literal["alpha", "sum", "normalized"]
@@ -57,36 +58,34 @@ def weights(alphas: Tensor, mode: Mode) -> Tensor:  # [N, K] -> [N, K]
 def weighted_sum(table: Tensor, rows: Tensor, filled: Tensor, weights: Tensor) -> Tensor:  # [N, C]
     """The `rows` [N, K] of `table` [*, C] summed under `weights`; only `filled` slots are read."""
     slot = filled.flatten().nonzero()[:, 0]
-    terms = take(table, rows.take(slot)) * take(weights.flatten(), slot)[:, None]
-    return add_rows(terms.new_zeros(len(rows), table.shape[1]), slot // rows.shape[1], terms)
+    rows, weights = take(rows.flatten(), slot), take(weights.flatten(), slot)
+    return weighted_sums(table, rows[:, None], weights[:, None], filled.sum(1))
 
 
 def pixels_per_chunk(table: Tensor, slots: int) -> int:
-    # Each chunk's backward pass fills a gradient for the whole table, so none may be much smaller.
-    fragments = max(4 * chunk_size(table) // max(table.shape[1], 1), len(table))
-    return max(fragments // max(slots, 1), 1)
+    return 16 * chunk_size(table) // (max(table.shape[1], 8) * max(slots, 1))
 
 
 def portable(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -> tuple[Tensor]:
     count, per_view = features.shape[-2], features.dim() == 3 and len(features) > 1
-    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, alphas.dtype))
+    dtype = torch.promote_types(features.dtype, alphas.dtype)
+    table = features.flatten(0, -2).to(dtype).contiguous()
     pixels = (point >= 0).any(-1)
     covered = pixels.flatten().nonzero()[:, 0]
-    size = pixels_per_chunk(table, point.shape[3])
-    # Split once: a slice of `alphas` in each chunk would fill a whole gradient each time.
-    chunks = take(alphas.flatten(0, 2), covered).split(size)
+    points = point.flatten(0, 2)
 
-    def blend(part: slice) -> Tensor:
-        rows = take(point.flatten(0, 2), covered[part]).long()
+    def blend(part: slice, table: Tensor, alphas: Tensor) -> Tensor:
+        rows = take(points, covered[part]).long()
         filled = rows >= 0
         if per_view:
             first = covered[part, None] // pixels.shape[1:].numel() * count
             # An index out of range must not land in another view: make it one PyTorch refuses.
             rows = torch.where(rows < count, rows + first, -1)
-        own = chunks[part.start // size].where(filled, 0.0)
+        own = take(alphas, covered[part]).where(filled, 0.0)
         return weighted_sum(table, rows, filled, weights(own, options.mode))
 
-    return (spread(map_chunks(blend, even_slices(len(covered), size)), covered, pixels),)
+    parts = even_slices(len(covered), pixels_per_chunk(table, point.shape[3]))
+    return (spread(map_chunks(blend, parts, table, alphas.flatten(0, 2)), covered, pixels),)
 
 
 _composite = Op("composite", Options, portable, f"{__name__}_kernels")

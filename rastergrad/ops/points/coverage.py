@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, expand_runs, slices, take
+from rastergrad.ops.core.chunks import chunk_size, expand_runs, slices
+from rastergrad.ops.core.rows import take
 from rastergrad.ops.points import discs
 from rastergrad.ops.points.discs import Box, Disc, Frame, Point
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.rows import take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.points import coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Geometry
+from rastergrad.ops.points.discs import Disc
 
 
 class PointFragments(NamedTuple):
@@ -61,23 +63,24 @@ def portable(options: Coverage, clip: Tensor, *others: Tensor | None) -> Tensors
     shape = len(clip), frame.height, frame.width, options.k
     _, disc, box = coverage.project_shown(options, geometry)
     room = torch.full((math.prod(shape[:3]),), options.k, device=clip.device)
-    chunks = coverage.find_fragments(options, geometry, disc, box, room)
-    found = coverage.Found(*map(torch.cat, zip(*chunks, strict=True)))
+    point, count = room.new_full((math.prod(shape),), -1, dtype=torch.int32), max(clip.shape[1], 1)
+    for found in coverage.find_fragments(options, geometry, disc, box, room):
+        point.scatter_(0, found.pixel * options.k + found.slot, (found.point % count).int())
+    filled = (point >= 0).nonzero()[:, 0]
+    nearest = take(point, filled)
 
-    def measure(part: slice) -> Tensor:  # [N, 2]
-        own = take(disc, found.point[part])
-        distance = discs.squared_distance(own, *coverage.pixel_position(found.pixel[part], frame))
-        return torch.stack([own.depth, distance], 1)
+    def measure(part: slice, *fields: Tensor) -> Tensor:  # [N, 2]
+        pixel = filled[part] // options.k
+        own = take(Disc(*fields), pixel // (frame.height * frame.width) * count + nearest[part])
+        distance = discs.squared_distance(own, *coverage.pixel_position(pixel, frame))
+        return torch.stack([own.depth, distance]).T
 
     def in_slots(values: Tensor, empty: float) -> Tensor:
-        return values.new_full((math.prod(shape),), empty).scatter(0, slots, values).view(shape)
+        return values.new_full(point.shape, empty).scatter_(0, filled, values).view(shape)
 
-    # Each chunk's backward pass fills a gradient for all points, so none may be much smaller.
-    parts = even_slices(len(found.pixel), max(chunk_size(clip), len(disc.x)))
-    depth, distance = map_chunks(measure, parts).unbind(1)
-    slots = found.pixel * options.k + found.slot
-    point = (found.point % max(clip.shape[1], 1)).int()
-    return in_slots(point, -1), in_slots(depth, math.inf), in_slots(distance, 0)
+    parts = even_slices(len(filled), chunk_size(clip))
+    depth, distance = map_chunks(measure, parts, *disc).unbind(1)
+    return point.view(shape), in_slots(depth, math.inf), in_slots(distance, 0)
 
 
 _rasterize_points = Op("rasterize_points", Coverage, portable, f"{__name__}_kernels", keeps=(0,))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import add_rows, even_slices, map_chunks, spread, take
+from rastergrad.ops.core.chunks import even_slices, map_chunks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.rows import add_rows, spread, take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.points import compositing, coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Found, Geometry
@@ -84,31 +85,29 @@ def portable(
     geometry, frame = Geometry(clip, radii, near, far), options.coverage.frame
     point, disc, box = coverage.project_shown(options.coverage, geometry)
     opacity = coverage.flat_values(opacities, options.opacity, clip)
-    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, clip.dtype))
-    chunks = _fragments_until_opaque(options.coverage, geometry, disc, box, opacity)
-    found = Found(*map(torch.cat, zip(*chunks, strict=True)))
-
-    # Each pixel's points, laid end to end.
-    counts = found.pixel.bincount(minlength=len(clip) * frame.height * frame.width)
-    starts = counts.cumsum(0) - counts
-    listed = found.point.scatter(0, take(starts, found.pixel) + found.slot, found.point)
+    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, clip.dtype)).contiguous()
+    found = _fragments_until_opaque(options.coverage, geometry, disc, box, opacity)
+    listed, starts, counts, nearest = _by_pixel(found, opacity, len(clip) * math.prod(frame[:2]))
     image = counts.view(len(clip), frame.height, frame.width)
     homogeneous = torch.stack([torch.ones_like(point.w), point.z, point.w], 1)
 
-    def blend(pixels: Tensor, slots: int) -> Tensor:  # [N, C + 3]
-        slot, first = torch.arange(slots, device=clip.device), take(starts, pixels)[:, None]
-        filled = slot < take(counts, pixels)[:, None]
-        rows = listed.take(first + slot * filled)
-        own = Disc(*(take(field, rows.flatten()).view_as(rows) for field in disc))
-        position = coverage.pixel_position(pixels[:, None], frame)
-        alphas = discs.alpha(own, take(opacity, rows.flatten()).view_as(rows), *position)
-        weights = compositing.weights(alphas * filled, "alpha")
-        color = compositing.weighted_sum(table, rows % max(len(table), 1), filled, weights)
-        return torch.cat([color, compositing.weighted_sum(homogeneous, rows, filled, weights)], 1)
+    def blend_in_chunks(group: Tensor, slots: int) -> Tensor:  # [N, C + 3]
+        def blend(
+            part: slice, table: Tensor, homogeneous: Tensor, opacity: Tensor, *fields: Tensor
+        ) -> Tensor:
+            pixels, slot = group[part], torch.arange(slots, device=clip.device)
+            filled = slot < take(counts, pixels)[:, None]
+            rows = listed.take(take(starts, pixels)[:, None] + slot * filled).long()
+            x, y, radius, own = (take(t, rows.flatten()).view_as(rows) for t in (*fields, opacity))
+            position = coverage.pixel_position(pixels[:, None], frame)
+            alphas = discs.alpha(Disc(x, y, radius, radius), own, *position)  # depth is not used
+            weights = compositing.weights(alphas * filled, "alpha")
+            color = compositing.weighted_sum(table, rows % max(len(table), 1), filled, weights)
+            sums = compositing.weighted_sum(homogeneous, rows, filled, weights)
+            return torch.cat([color, sums], 1)
 
-    def blend_in_chunks(pixels: Tensor, slots: int) -> Tensor:
-        size = max(compositing.pixels_per_chunk(table, slots), len(opacity) // slots)
-        return map_chunks(lambda part: blend(pixels[part], slots), even_slices(len(pixels), size))
+        parts = even_slices(len(group), compositing.pixels_per_chunk(table, slots))
+        return map_chunks(blend, parts, table, homogeneous, opacity, *disc[:3])
 
     groups = list(_alike_in_count(counts))
     sums = torch.cat([blend_in_chunks(*group) for group in groups])
@@ -120,7 +119,7 @@ def portable(
         spread(color, covered, image),
         spread(alpha, covered, image),
         depth.new_full(counts.shape, math.inf).scatter(0, covered, depth).view_as(image),
-        _nearest_seen(found, opacity, listed, starts, clip.shape[1]).view_as(image),
+        nearest.where(nearest < 0, nearest % max(clip.shape[1], 1)).view_as(image),
     )
 
 
@@ -152,17 +151,23 @@ def _alike_in_count(counts: Tensor) -> Iterator[tuple[Tensor, int]]:
             return
 
 
-def _nearest_seen(
-    found: Found, opacity: Tensor, listed: Tensor, starts: Tensor, count: int
-) -> Tensor:  # [B·H·W]
-    seen = take(found, (take(opacity, found.point) > 0).nonzero()[:, 0])
-    slot = torch.full_like(starts, -1).scatter_reduce_(
-        0, seen.pixel, seen.slot, "amin", include_self=False
-    )
-    pixels = (slot >= 0).nonzero()[:, 0]
-    return slot.index_put(
-        (pixels,), take(listed, take(starts + slot, pixels)) % max(count, 1)
-    ).int()
+def _by_pixel(
+    found: Iterator[Found], opacity: Tensor, pixel_count: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pixels' points end to end; and each pixel's start, count and nearest point seen."""
+    counts, chunks = opacity.new_zeros(pixel_count, dtype=torch.int64), []
+    first_seen = torch.full_like(counts, coverage.UNLIMITED)
+    for pixel, point, slot in found:
+        counts.scatter_reduce_(0, pixel, slot + 1, "amax")
+        clear = ~(take(opacity.detach(), point) > 0)
+        first_seen.scatter_reduce_(0, pixel, slot.masked_fill(clear, coverage.UNLIMITED), "amin")
+        chunks.append((pixel, point.int(), slot.int()))
+    starts = counts.cumsum(0) - counts
+    listed = counts.new_full((int(counts.sum()) + 1,), -1, dtype=torch.int32)  # the last is none
+    for pixel, point, slot in chunks:
+        listed.scatter_(0, take(starts, pixel) + slot, point)
+    nearest = take(listed, (starts + first_seen).where(first_seen < counts, len(listed) - 1))
+    return listed, starts, counts, nearest
 
 
 _splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", keeps=(4, 5, 6))

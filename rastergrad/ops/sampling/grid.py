@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op, schedule
+from rastergrad.ops.core.rows import take, weighted_sums
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.sampling.grid_axes import locate_on_grid
 from rastergrad.ops.sampling.lookup import texels_along
@@ -86,30 +87,33 @@ def _pytorch_serves(input: Tensor, grid: Tensor, sampler: Sampler) -> bool:
 def portable(options: Options, input: Tensor, grid: Tensor) -> tuple[Tensor]:
     sampler, dtype = options.sampler, torch.promote_types(input.dtype, grid.dtype)
     texels = input if options.channels_last else input.movedim(1, -1)
-    sides, rows = texels.shape[1:-1], texels.flatten(0, -2).to(dtype).contiguous()
+    sides, rows = texels.shape[1:-1], texels.flatten(0, -2).to(dtype)
+    # Taps outside read a last row of zeros, so that they spread no texel's infinity or NaN.
+    rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])]).contiguous()
     batch = checks.batch("grid_sample", input=input, grid=grid)
     points = grid.expand(batch, *grid.shape[1:]).flatten(0, -2).to(dtype)
-    per_view = max(math.prod(grid.shape[1:-1]), 1)
-    view = torch.arange(len(points), device=grid.device) // per_view % max(len(input), 1)
+    per_view, views = max(math.prod(grid.shape[1:-1]), 1), max(len(input), 1)
+    support = torch.arange(SUPPORT[sampler.filter], dtype=torch.int32, device=grid.device)[:, None]
 
-    def filtered(part: slice) -> Tensor:  # [N, C]
-        texel, weight = view[None, part], points.new_ones(1, 1)  # [taps, N]
-        for side, coordinate in zip(sides, points[part].T.flip(0), strict=True):
+    def filtered(part: slice, rows: Tensor, points: Tensor) -> Tensor:  # [N, C]
+        view = torch.arange(part.start, part.stop, device=grid.device) // per_view % views
+        texel, weight = view[None], points.new_ones(1, 1)  # [taps, N]
+        outside = torch.zeros_like(weight, dtype=torch.bool)
+        for side, coordinate in zip(sides, take(points, part).T.flip(0).contiguous(), strict=True):
             size = torch.full((), side, dtype=torch.int32, device=grid.device)
             position = locate_on_grid(coordinate, size, sampler)
             index, share = texels_along(position, size, sampler.wrap_u, sampler)
             texel = (texel[:, None] * side + index).flatten(0, 1)
             weight = (weight[:, None] * share).flatten(0, 1)
-        values = take(rows, texel.flatten()).view(*texel.shape, rows.shape[1])
+            if sampler.wrap_u == "zeros":
+                outside = (outside[:, None] | (index != position.first + support)).flatten(0, 1)
         if sampler.wrap_u == "zeros":
-            # A texel that only stands in for a missing one must not spread its infinity or NaN.
-            values = values.where((weight[..., None] != 0) | values.isfinite(), 0)
-        return (values * weight[..., None]).sum(0)
+            texel = texel.masked_fill(outside, len(rows) - 1)
+        return weighted_sums(rows, texel.T, weight.T, torch.ones_like(view))
 
-    # Each chunk's backward fills a whole input with zeros, so a large one needs large chunks.
-    taps = SUPPORT[sampler.filter] ** len(sides)
-    chunk = max(chunk_size(grid), len(rows) // 2) * 4 // taps
-    sampled = map_chunks(filtered, even_slices(len(points), chunk)).to(input.dtype)
+    values = len(support) ** len(sides) * max(rows.shape[1], 4)
+    parts = even_slices(len(points), 16 * chunk_size(grid) // max(values, 16))
+    sampled = map_chunks(filtered, parts, rows, points).to(input.dtype)
     sampled = sampled.view(batch, *grid.shape[1:-1], rows.shape[1])
     return (sampled if options.channels_last else sampled.movedim(-1, 1).contiguous(),)
 

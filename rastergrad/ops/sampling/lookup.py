@@ -6,16 +6,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import (
-    add_rows,
-    chunk_size,
-    expand_runs,
-    map_chunks,
-    slices,
-    spread,
-    take,
-)
+from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import spread, take, weighted_sums
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.sampling import filters, footprints, pyramid
@@ -120,42 +113,42 @@ def portable(
     if table is None:
         texels, table = pyramid.portable(pyramid.Options(options.levels), texels)
     dtype = torch.promote_types(texels.dtype, uv.dtype)
-    image = uv[..., 0]
+    image, sampler = uv[..., 0], options.sampler
     index = torch.arange(image.numel(), device=uv.device)
     if layer is not None:
         layer = layer.flatten().long() - (layer.dtype == torch.bool) * 1
-        index = index[layer >= 0]
-    level_count, table = table.shape[-2], table.reshape(-1, 4)
-    first_row = torch.zeros_like(index) if layer is None else take(layer, index) * level_count
+        index = (layer >= 0).nonzero()[:, 0]
+    level_count, levels = table.shape[-2], table.reshape(-1, 4)
+    views, per_view = texels.shape[:2]
+    if derivatives is not None and sampler.footprint != "ellipse":
+        derivatives = derivatives.detach()
 
-    def planes(tensor: Tensor, count: int) -> Tensor:  # [count, N]
-        return take(tensor.reshape(image.numel(), count), index).to(dtype).T.contiguous()
+    def filtered(
+        part: slice, rows: Tensor, uv: Tensor, derivatives: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        pixel = index[part]
+        first_row = torch.zeros_like(pixel) if layer is None else take(layer, pixel) * level_count
+        u, v = take(uv, pixel).T
+        slopes = u.new_zeros(4, len(u)) if derivatives is None else take(derivatives, pixel).T
+        height, width = (take(side.to(dtype), first_row) for side in levels.T[1:3])
+        extent = footprints.extent_of(height, width, u.new_tensor(level_count - 1), sampler)
+        own_bias = u.new_tensor(options.bias) if bias is None else take(bias, pixel)[:, 0]
+        footprint = footprints.footprint(
+            Varying(u, *slopes[:2]), Varying(v, *slopes[2:]), own_bias, extent, sampler
+        )
+        first_texel = pixel // max(image.shape[1:].numel(), 1) % views * per_view
+        queries = _Query(
+            footprints.finite(u), footprints.finite(v), footprint, first_texel, first_row
+        )
+        return _filter(rows, levels, queries, extent.last_level, sampler)
 
-    u, v = planes(uv, 2)
-    slopes = u.new_zeros(4, len(u)) if derivatives is None else planes(derivatives, 4)
-    if options.sampler.footprint != "ellipse":
-        slopes = slopes.detach()
-    height, width = (take(side.to(dtype), first_row) for side in table.T[1:3])
-    extent = footprints.extent_of(height, width, u.new_tensor(level_count - 1), options.sampler)
-    footprint = footprints.footprint(
-        Varying(u, *slopes[:2]),
-        Varying(v, *slopes[2:]),
-        u.new_tensor(options.bias) if bias is None else planes(bias, 1)[0],
-        extent,
-        options.sampler,
-    )
-    view = index // max(image.shape[1:].numel(), 1) % len(texels)
-    queries = _Query(
-        footprints.finite(u), footprints.finite(v), footprint, view * texels.shape[1], first_row
-    )
-    rows = texels.flatten(0, 1).to(dtype)
-
-    def filtered(part: slice) -> Tensor:
-        return _filter(rows, table, take(queries, part), extent.last_level, options.sampler)
-
-    # Each chunk's backward fills a whole pyramid with zeros, so a large one needs large chunks.
-    budget = max(chunk_size(uv), len(rows) // 2) * 4 // SUPPORT[options.sampler.filter] ** 2
-    color = map_chunks(filtered, slices(footprint.taps.detach().ceil().long(), budget))
+    maps = [
+        each if each is None else each[..., None].flatten(3).flatten(0, 2).to(dtype)
+        for each in (uv, derivatives, bias)
+    ]
+    most_values = sampler.anisotropy * SUPPORT[sampler.filter] ** 2 * max(texels.shape[2], 4)
+    parts = even_slices(len(index), 32 * chunk_size(uv) // max(most_values, 32))
+    color = map_chunks(filtered, parts, texels.flatten(0, 1).to(dtype).contiguous(), *maps)
     return (spread(color[:, : options.channels], index, image),)
 
 
@@ -168,7 +161,8 @@ def _filter(
 
     # One probe for each tap on each of the two levels.
     tap_counts = footprint.taps.detach().ceil().long()
-    owner, place = expand_runs(tap_counts * (1 + blended))
+    probe_counts = tap_counts * (1 + blended)
+    owner, place = expand_runs(probe_counts)
     probes, tap_count = take(queries, owner), take(tap_counts, owner)
     coarser = place >= tap_count
     distance, weight = footprints.tap(
@@ -185,9 +179,7 @@ def _filter(
     row, row_weight = _axis(v, height, sampler.wrap_v, sampler)
     texel = (probes.first_texel + first_texel + row * width)[:, None] + column
     texel_weight = (weight * row_weight)[:, None] * column_weight
-    values = take(rows, texel.flatten()).view(*texel.shape, rows.shape[1])
-    colors = (values * texel_weight[..., None]).sum((0, 1))
-    return add_rows(rows.new_zeros(len(finer), rows.shape[1]), owner, colors)
+    return weighted_sums(rows, texel.flatten(0, 1).T, texel_weight.flatten(0, 1).T, probe_counts)
 
 
 def _axis(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> tuple[Tensor, Tensor]:

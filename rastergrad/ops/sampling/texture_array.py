@@ -32,8 +32,8 @@ def texture_array(textures: Sequence[Tensor | Pyramid]) -> TextureArray:
     if len(channels) != 1:
         raise ValueError(f"{where}: textures must have one channel count, got {sorted(channels)}")
     batch = checks.batch(where, **{f"texture {i}": g.texels for i, g in enumerate(groups)})
-    if sum(group.texels.shape[1] for group in groups) > MAX_TEXELS:
-        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got more")
+    if (count := sum(group.texels.shape[1] for group in groups)) > MAX_TEXELS:
+        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got {count}")
     if len(groups) == 1:
         return groups[0]
     level_count, first_texel = max(group.table.shape[1] for group in groups), 0

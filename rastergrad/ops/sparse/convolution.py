@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import add_rows, take
 from rastergrad.ops.sparse.neighbours import NeighbourMap
 from rastergrad.ops.sparse.plans import Wiring
 from rastergrad.ops.sparse.tensor import SparseConvTensor
@@ -58,7 +59,7 @@ def portable(
     rows, matrices = features.to(dtype), weight.to(features.dtype).to(dtype)
     table = sources.flatten(1)[:, : options.outputs]
 
-    def convolved(part: slice) -> Tensor:
+    def convolved(part: slice, rows: Tensor, matrices: Tensor) -> Tensor:
         neighbours = table[:, part]
         present = neighbours >= 0
         offset, place = present.nonzero(as_tuple=True)
@@ -66,9 +67,8 @@ def portable(
         products = torch.cat([*map(torch.mm, gathered, matrices)])
         return add_rows(rows.new_zeros(present.shape[1], weight.shape[2]), place, products)
 
-    # Each chunk's backward fills all the features with zeros, so many rows need large chunks.
-    chunk = max(4 * chunk_size(features), 2 * len(features)) // len(table) + 1
-    arranged = map_chunks(convolved, even_slices(options.outputs, chunk))
+    chunk = 32 * chunk_size(features) // (len(table) * max(*weight.shape[1:], 8))
+    arranged = map_chunks(convolved, even_slices(options.outputs, chunk), rows, matrices)
     result = take(arranged, results.flatten()[: options.outputs].argsort())
     return ((result if bias is None else result + bias).to(features.dtype),)
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import add_rows, chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.rows import add_rows, take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
@@ -67,7 +68,7 @@ def portable(
     both = [image.take(pixel) for pixel in (pairs.own, pairs.other) for image in (face, depth)]
     pairs = take(pairs, boundaries.is_nearer(*both).nonzero()[:, 0])
 
-    def overhang(part: slice) -> Tensor:
+    def overhang(part: slice, clip: Tensor) -> Tensor:
         own, _, step = take(pairs, part)
         a, b, c, pixel = triangles_at(clip, faces, face, own, own)
         with torch.no_grad():
@@ -80,7 +81,7 @@ def portable(
             boundaries.overhang(boundaries.facet(a, b, c, pixel), silhouettes, step), 1
         )
 
-    found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)))
+    found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)), clip)
     counted = found[:, 1].nonzero()[:, 0]
     (own, other, _), amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))

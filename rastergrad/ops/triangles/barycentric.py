@@ -103,10 +103,15 @@ def barycentrics_vjp(
     return edges_vjp(a, b, c, pixel, add(grad_a, grad_total), add(grad_b, grad_total), grad_total)
 
 
+def blend(a: Tensor, b: Tensor, c: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return c + (first * (a - c) + second * (b - c))
+
+
 def interpolate(a: Tensor, b: Tensor, c: Tensor, first: Varying, second: Varying) -> Varying:
     """An attribute with the values a, b and c at the corners."""
-    change = add(scale(first, a - c), scale(second, b - c))
-    return Varying(c + change.value, change.dx, change.dy)
+    to_a, to_b = a - c, b - c
+    dx, dy = first.dx * to_a + second.dx * to_b, first.dy * to_a + second.dy * to_b
+    return Varying(blend(a, b, c, first.value, second.value), dx, dy)
 
 
 def interpolate_values_vjp(
@@ -124,8 +129,8 @@ def interpolate_weights_vjp(
 
 def depth(a: Corner, b: Corner, c: Corner, first: Varying, second: Varying) -> Tensor:
     """Clip z/w."""
-    z = interpolate(a.z, b.z, c.z, first, second)
-    return z.value * safe_inverse(interpolate(a.w, b.w, c.w, first, second).value)
+    z = blend(a.z, b.z, c.z, first.value, second.value)
+    return z * safe_inverse(blend(a.w, b.w, c.w, first.value, second.value))
 
 
 def _with_depth_vjp(grad: Corner, weight: Tensor, grad_z: Tensor, grad_w: Tensor) -> Corner:

@@ -66,6 +66,16 @@ class DepthPlane(NamedTuple):
     greatest: Tensor
 
 
+class DepthLine(NamedTuple):
+    """A `DepthPlane` along one row."""
+
+    x: Tensor
+    z: Tensor
+    per_column: Tensor
+    least: Tensor
+    greatest: Tensor
+
+
 def project(clip: Corner, height: int, width: int) -> Corner:
     """Homogeneous pixel indices. w is 1 in front of the camera, -1 behind, 0 if not finite."""
     shrink = xp.reciprocal(xp.maximum(xp.abs(clip.w), (xp.abs(clip.x) + xp.abs(clip.y)) * NUDGE))
@@ -212,8 +222,16 @@ def depth_plane(a: Corner, b: Corner, c: Corner) -> DepthPlane:
     )
 
 
-def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
-    x, y = xp.to_float(column, plane.x), xp.to_float(row, plane.y)
-    depth = plane.z + (y - plane.y) * plane.per_row + (x - plane.x) * plane.per_column
+def depth_line(plane: DepthPlane, row: Tensor) -> DepthLine:
+    z = plane.z + (xp.to_float(row, plane.y) - plane.y) * plane.per_row
+    return DepthLine(plane.x, z, plane.per_column, plane.least, plane.greatest)
+
+
+def depth_on(line: DepthLine, column: Tensor) -> Tensor:
+    depth = line.z + (xp.to_float(column, line.x) - line.x) * line.per_column
     # A sliver's plane is steep, and rounding can put a pixel just outside it.
-    return xp.clamp(depth, plane.least, plane.greatest)
+    return xp.clamp(depth, line.least, line.greatest)
+
+
+def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
+    return depth_on(depth_line(plane, row), column)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import spread, take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.core.varying import Varying
 from rastergrad.ops.triangles import barycentric
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
-from rastergrad.ops.triangles.rasterization import gather_corners
-from rastergrad.ops.triangles.visibility import corner_rows
+from rastergrad.ops.triangles.rasterization import corner_rows_at
 
 
 class Options(NamedTuple):
@@ -86,25 +86,24 @@ def portable(
         face, weights, _ = unpack(face)
     values = values.to(torch.promote_types(values.dtype, weights.dtype))
     covered = (face.flatten() >= 0).nonzero()[:, 0]
+    face = face.contiguous()
 
-    def blend(part: slice) -> Tensor:  # [N, C, 1 or 3]
+    def blend(part: slice, table: Tensor, weights: Tensor, slopes: Tensor | None) -> Tensor:
+        """[N, C, 1 or 3]"""
         index = covered[part]
-        rows = corner_rows(faces, index // face.shape[1:].numel(), face.take(index), values)
-        a, b, c = gather_corners(values, rows)
-        first, second = weights.flatten(0, 2).index_select(0, index).T.contiguous()
+        a, b, c = (take(table, rows).T for rows in corner_rows_at(faces, face, index, values))
+        first, second = take(weights, index).T
         if slopes is None:
-            flat = first.new_zeros(())
-            result = barycentric.interpolate(
-                a, b, c, Varying(first, flat, flat), Varying(second, flat, flat)
-            )
-            return result.value.T[..., None]
-        change = slopes.flatten(0, 2).index_select(0, index).permute(1, 2, 0).contiguous()
+            return barycentric.blend(a, b, c, first, second).T[..., None]
+        change = take(slopes, index).T
         result = barycentric.interpolate(
-            a, b, c, Varying(first, *change[0]), Varying(second, *change[1])
+            a, b, c, Varying(first, *change[:2]), Varying(second, *change[2:])
         )
-        return torch.stack(result, -1).transpose(0, 1)
+        return torch.stack(result).permute(2, 1, 0)
 
-    found = map_chunks(blend, even_slices(len(covered), chunk_size(face)))
+    slope_rows = None if slopes is None else slopes.reshape(-1, 4)
+    parts = even_slices(len(covered), 4 * chunk_size(face) // max(values.shape[2], 4))
+    found = map_chunks(blend, parts, values.flatten(0, 1), weights.flatten(0, 2), slope_rows)
     derivatives = None if slopes is None else spread(found[..., 1:], covered, face)
     return spread(found[..., 0], covered, face), derivatives
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import xp
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, spread
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import spread, take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric, visibility
 from rastergrad.ops.triangles.coverage import Corner
@@ -80,22 +81,25 @@ def portable(options: Options, *geometry: Any) -> tuple[Tensor, Tensor, Tensor, 
     face, depth = visibility.find_visible(options.visibility, Geometry(*geometry))
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
-    def surface(part: slice) -> Tensor:
+    def surface(part: slice, clip: Tensor) -> Tensor:
         index = covered[part]
         a, b, c, pixel = triangles_at(clip, faces, face, index, index)
         first, second = barycentric.barycentrics(a, b, c, pixel)
-        # The value is the one that was compared, so that it can serve as an exact bound.
-        z = xp.with_gradient_of(depth.take(index), barycentric.depth(a, b, c, first, second))
+        z = take(depth.flatten(), index)
+        if a.z.requires_grad:
+            # The value is the one that was compared, so that it can serve as an exact bound.
+            z = xp.with_gradient_of(z, barycentric.depth(a, b, c, first, second))
         slopes = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
-        return torch.stack([first.value, second.value, z, *slopes], 1)
+        return torch.stack([first.value, second.value, z, *slopes]).T
 
-    found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)))
-    weights = spread(found[:, :2], covered, face)
+    found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)), clip)
+    weights, z, slopes = found.tensor_split([2, 3], 1)
+    weights = spread(weights, covered, face)
     return (
         face,
         pack(face, weights, depth) if options.packed else weights,
-        depth.flatten().index_copy(0, covered, found[:, 2]).view_as(face),
-        spread(found[:, 3:].unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
+        depth.flatten().scatter(0, covered, z[:, 0]).view_as(face) if z.requires_grad else depth,
+        spread(slopes.unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
     )
 
 
@@ -104,20 +108,23 @@ def triangles_at(
 ) -> tuple[Corner, Corner, Corner, barycentric.Pixel]:
     """The corners of the faces at the flat positions `seen_at` [N], and the pixels at `index`."""
     _, height, width = face.shape
-    rows = visibility.corner_rows(faces, seen_at // (height * width), face.take(seen_at), clip)
+    rows = corner_rows_at(faces, face, seen_at, clip)
     a, b, c = (Corner(*corner) for corner in gather_corners(clip, rows))
-    return (
-        a,
-        b,
-        c,
-        barycentric.pixel_at(index // width % height, index % width, height, width, clip),
-    )
+    line = index // width
+    row = line if len(face) == 1 else line % height
+    return a, b, c, barycentric.pixel_at(row, index - line * width, height, width, clip)
 
 
-def gather_corners(values: Tensor, rows: Tensor) -> Tensor:
-    """[3, C, N] from `values` [1 or B, V, C] at the `corner_rows` [3, N]."""
-    planes = values.flatten(0, 1).T.index_select(1, rows.flatten())
-    return torch.unflatten(planes, 1, rows.shape).transpose(0, 1)
+def corner_rows_at(faces: Tensor, face: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """`corner_rows` of the faces at the flat positions `index` [N] of the image `face`."""
+    view = index.new_zeros(()) if len(face) == 1 else index // face.shape[1:].numel()
+    return visibility.corner_rows(faces, view, take(face.flatten(), index), values)
+
+
+def gather_corners(values: Tensor, rows: Tensor) -> list[Tensor]:
+    """Three of [C, N] from `values` [1 or B, V, C] at the `corner_rows` [3, N]."""
+    table = values.flatten(0, 1)
+    return [take(table, corner).T for corner in rows]
 
 
 _rasterize = Op("rasterize", Options, portable, f"{__name__}_kernels", keeps=(0,))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import take
 from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric, boundaries
 from rastergrad.ops.triangles.pixel_pairs import differing_pairs
@@ -65,7 +66,7 @@ def portable(
     """If there are `positions`, they get the gradient of each fragment's column, row and z/w."""
     pairs = differing_pairs(face, skip_last=options.drtk)
 
-    def boundary_shift(part: slice) -> Tensor:
+    def boundary_shift(part: slice, clip: Tensor, positions: Tensor | None) -> Tensor:
         """Zeros that have the gradient of each boundary's way towards the other pixel."""
         own, other, step = take(pairs, part)
         a, b, c, pixel = triangles_at(clip, faces, face, own, own)
@@ -91,7 +92,8 @@ def portable(
         shift = (motion * position).sum(1)
         return shift - shift.detach()
 
-    shift = map_chunks(boundary_shift, even_slices(len(pairs.own), chunk_size(clip)))
+    parts = even_slices(len(pairs.own), chunk_size(clip))
+    shift = map_chunks(boundary_shift, parts, clip, positions)
     results = []
     for image in images:
         rows = image.reshape(face.numel(), math.prod(image.shape[3:]))

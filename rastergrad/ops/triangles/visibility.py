@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, slices, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, slices
+from rastergrad.ops.core.rows import take
 from rastergrad.ops.triangles import coverage
 
 Cull = Literal["none", "back", "front"]
@@ -90,7 +91,7 @@ def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Te
     """The rows [3, N] of `values` [1 or B, V, C], flattened, at the corners of N faces."""
     if len(faces) > 1:
         face = face + view * faces.shape[1]
-    rows = faces.flatten(0, 1).index_select(0, face).T.long().contiguous()
+    rows = take(faces.flatten(0, 1), face).T.long()
     if len(values) == 1:
         return rows
     # An index out of range must not land in another view: make it one that PyTorch refuses.
@@ -112,61 +113,69 @@ def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tenso
         nearest_face.scatter_reduce_(
             0,
             take(pixel, winners),
-            take(face, winners).int(),
+            take(face, winners),
             "amin" if first_wins else "amax",
             include_self=False,
         )
     return nearest_face.view(shape), nearest_depth.view(shape)
 
 
+class _Spans(NamedTuple):
+    """Runs [N] of pixels in one row that one face covers."""
+
+    face: Tensor
+    row_start: Tensor  # the row's first pixel in the flattened batch
+    left: Tensor
+    length: Tensor
+    depth: coverage.DepthLine
+
+
 def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Chunks of (pixel in the flattened batch, face, depth) for everything that is drawn."""
-    clip, faces = geometry.clip, geometry.faces
-    height, width, face_count = options.height, options.width, faces.shape[1]
-    corners = coverage.project(coverage.Corner(*clip.flatten(0, 1).unbind(1)), height, width)
-    total = options.batch * face_count
-    for part in even_slices(total, chunk_size(clip)):
-        number = torch.arange(part.start, min(part.stop, total), device=clip.device)
-        view, face = number // max(face_count, 1), number % max(face_count, 1)
-        a, b, c = (take(corners, rows) for rows in corner_rows(faces, view, face, clip))
-        box = coverage.bounding_box(a, b, c, height, width)
-        shown = coverage.may_show(a, b, c, options.near, options.far) & (coverage.box_area(box) > 0)
-        planes = coverage.depth_plane(a, b, c)
-        for owner, row, column, back in _covered(coverage.outline(a, b, c), box, shown, width):
-            depth = coverage.depth_at(take(planes, owner), row, column)
-            pixel = (take(view, owner) * height + row) * width + column
-            owner_face = take(face, owner)
+    for spans in _spans(options, geometry):
+        for part in slices(spans.length, chunk_size(spans.length)):
+            own = take(spans, part)
+            span, place = expand_runs(own.length)
+            column = take(own.left, span) + place
+            pixel, face = take(own.row_start, span) + column, take(own.face, span)
+            depth = coverage.depth_on(take(own.depth, span), column)
             drawn = (depth >= options.near) & (depth <= options.far)
             if geometry.near is not None:
                 at = pixel % geometry.near.numel()
                 drawn &= depth >= geometry.near.take(at)
                 if geometry.near_face is not None:
                     peeled = geometry.near_face.take(at)
-                    later = owner_face > peeled if options.tie == "first" else owner_face < peeled
+                    later = face > peeled if options.tie == "first" else face < peeled
                     drawn &= later | (depth > geometry.near.take(at))
             if geometry.far is not None:
                 drawn &= depth <= geometry.far.take(pixel % geometry.far.numel())
+            kept = slice(None) if drawn.all() else drawn.nonzero()[:, 0]
+            yield take(pixel, kept), take(face, kept), take(depth, kept)
+
+
+def _spans(options: Visibility, geometry: Geometry) -> Iterator[_Spans]:
+    clip, faces, budget = geometry.clip, geometry.faces, chunk_size(geometry.clip)
+    height, width, face_count = options.height, options.width, max(faces.shape[1], 1)
+    corners = coverage.project(coverage.Corner(*clip.flatten(0, 1).unbind(1)), height, width)
+    for part in even_slices(options.batch * faces.shape[1], budget):
+        number = torch.arange(part.start, part.stop, device=clip.device)
+        view, face = number // face_count, (number % face_count).int()
+        a, b, c = (take(corners, rows) for rows in corner_rows(faces, view, face, clip))
+        box = coverage.bounding_box(a, b, c, height, width)
+        shown = coverage.may_show(a, b, c, options.near, options.far) & (coverage.box_area(box) > 0)
+        outlines, planes = coverage.outline(a, b, c), coverage.depth_plane(a, b, c)
+        row_counts = (box.bottom - box.top) * shown
+        for triangles in slices(row_counts, budget):
+            owner, place = expand_runs(row_counts[triangles])
+            owner += triangles.start
+            row, own_face = take(box.top, owner) + place, take(face, owner)
+            left, right, back = coverage.row_span(take(outlines, owner), row, width)
+            length = right - left
             if options.cull != "none":
                 culled = back if options.cull == "back" else ~back
                 if geometry.one_sided is not None:
-                    culled &= take(geometry.one_sided, owner_face)
-                drawn &= ~culled
-            kept = drawn.nonzero()[:, 0]
-            yield take(pixel, kept), take(owner_face, kept), take(depth, kept)
-
-
-def _covered(
-    outlines: coverage.Outline, box: coverage.Box, shown: Tensor, width: int
-) -> Iterator[tuple[Tensor, ...]]:
-    """Chunks of (triangle, row, column, whether it shows its back) for the covered pixels."""
-    row_counts, budget = (box.bottom - box.top) * shown, chunk_size(shown)
-    for triangles in slices(row_counts, budget):
-        owner, place = expand_runs(row_counts[triangles])
-        owner += triangles.start
-        row = take(box.top, owner) + place
-        left, right, back = coverage.row_span(take(outlines, owner), row, width)
-        lengths = right - left
-        for rows in slices(lengths, budget):
-            span, place = expand_runs(lengths[rows])
-            span += rows.start
-            yield take(owner, span), take(row, span), take(left, span) + place, take(back, span)
+                    culled &= take(geometry.one_sided, own_face)
+                length *= ~culled
+            row_start = (take(view, owner) * height + row) * width
+            depth = coverage.depth_line(take(planes, owner), row)
+            yield _Spans(own_face, row_start, left, length, depth)
