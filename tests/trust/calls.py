@@ -117,6 +117,10 @@ def transform_points(pose, vertices):
     return ops.transform_points(pose, vertices)
 
 
+def normals(vertices, faces):
+    return ops.vertex_normals(vertices, faces), ops.face_normals(vertices, faces)
+
+
 def rasterize_and_interpolate(clip, faces, colors):
     fragments = ops.rasterize(clip, faces, SIZE, derivatives=True)
     return *fragments, *ops.interpolate_with_derivatives(colors, faces, fragments)
@@ -239,6 +243,7 @@ def mmcv_conv(site_features, weight, pairs, pair_counts):
 
 DENSE_OPS = [
     transform_points,
+    normals,
     rasterize_and_interpolate,
     visibility_gradients,
     rasterize_textured,

@@ -123,6 +123,7 @@ def test_steps_leak_nothing(call, steps, cuda):
     take_step = warmed_up(call, calls.arguments(call, cuda))
     gc.collect()
     on_device, on_host = torch.cuda.memory_allocated(), sys.getallocatedblocks()
+    objects = len(gc.get_objects())
     gc.disable()  # a tensor in a cycle would wait for a collection, and so is a leak too
     try:
         for _ in range(steps):
@@ -132,4 +133,6 @@ def test_steps_leak_nothing(call, steps, cuda):
     finally:
         gc.enable()
     gc.collect()
-    assert sys.getallocatedblocks() - on_host < steps
+    assert len(gc.get_objects()) - objects < 100
+    # Python's own free lists fill up, which takes some blocks.
+    assert sys.getallocatedblocks() - on_host < 5_000

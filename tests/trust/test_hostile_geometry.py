@@ -13,6 +13,9 @@ EXTREME = [0.0, -0.0, 1.0, -1.0, 1e-12, -1e-20, 1e-30, 1e-44, 1e6, -1e9, 1e12]
 # Of the 36 vertices or points, and the 12 rows of lookups.
 SPOILT_ROWS, SPOILT_LOOKUPS = 18, 6
 
+# A transform passes on what is not finite.
+DRAWING = [call for call in calls.taking(*POSITIONS) if call is not calls.transform_points]
+
 
 @pytest.fixture
 def seeds(device, request):
@@ -37,7 +40,7 @@ def assert_finite(grads):
     assert [name for name, grad in grads.items() if not grad.isfinite().all()] == []
 
 
-@pytest.mark.parametrize("call", calls.taking(*POSITIONS)[1:])
+@pytest.mark.parametrize("call", DRAWING)
 def test_what_is_not_drawn_changes_nothing(call, device, seeds):
     """Not even the gradients of the vertices that its faces share with others."""
     for seed in seeds:
@@ -53,7 +56,7 @@ def test_what_is_not_drawn_changes_nothing(call, device, seeds):
         assert_finite(grads)
 
 
-@pytest.mark.parametrize("call", calls.taking(*POSITIONS)[1:])
+@pytest.mark.parametrize("call", DRAWING)
 def test_degenerate_and_extreme_geometry_harms_only_itself(call, device, seeds):
     for seed in seeds:
         torch.manual_seed(seed)

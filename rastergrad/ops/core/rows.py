@@ -4,6 +4,7 @@ The gradient of a read is as large as the table. Where many chunks read one tabl
 add to one sum that the table carries, in place of each returning its own.
 """
 
+from functools import reduce
 from typing import Any, TypeVar, cast
 
 import torch
@@ -57,11 +58,11 @@ def spread(values: Tensor, index: Tensor, like: Tensor) -> Tensor:
 
 def weighted_sums(
     table: Tensor,  # [R, C] contiguous
-    index: Tensor,  # [M, K] int64
-    weights: Tensor,  # [M, K]
+    index: Tensor,  # [K, M] int64
+    weights: Tensor,  # [K, M]
     counts: Tensor,  # [N] int64, which sum to M
 ) -> Tensor:  # [N, C]
-    """Each result sums `table[index] * weights` over the next `counts` rows of both."""
+    """Each result sums `table[index] * weights` over the next `counts` columns of both."""
     index, weights = index.contiguous(), weights.to(table.dtype).contiguous()
     if is_transformed() or table.numel() == 0 or index.numel() == 0:
         return _sums_term_by_term(table, index, weights, counts)
@@ -103,15 +104,14 @@ class _Take(torch.autograd.Function):
 def _sums_term_by_term(table: Tensor, index: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     values = table.index_select(0, index.flatten()).view(*index.shape, table.shape[1])
     zeros = values.new_zeros(len(counts), table.shape[1])
-    return zeros.index_add(0, torch.repeat_interleave(counts), (values * weights[..., None]).sum(1))
+    return zeros.index_add(0, torch.repeat_interleave(counts), (values * weights[..., None]).sum(0))
 
 
 def _sums_at_once(table: Tensor, index: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Several times quicker, but it has no second derivative, and its table's gradient sorts."""
-    starts = (counts.cumsum(0) - counts) * index.shape[1]
-    return F.embedding_bag(
-        index.flatten(), table.detach(), starts, mode="sum", per_sample_weights=weights.flatten()
-    )
+    starts = (counts.cumsum(0) - counts) * len(index)
+    index, weights = (torch.stack(each.unbind(), 1).flatten() for each in (index, weights))
+    return F.embedding_bag(index, table.detach(), starts, mode="sum", per_sample_weights=weights)
 
 
 class _WeightedSums(torch.autograd.Function):
@@ -124,20 +124,22 @@ class _WeightedSums(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         table, index, weights, counts = ctx.saved_tensors
+        each, rows = take(grad, torch.repeat_interleave(counts)), index.flatten()
         grad_table = grad_weights = None
         if ctx.needs_input_grad[0]:
             total = table.new_zeros(table.shape) if ctx.total is None else ctx.total
-            each = take(grad, torch.repeat_interleave(counts))
             if _is_narrow(table):
-                terms = (each.T[..., None] * weights).flatten(1).T
+                add_rows(total, rows, (each.T[:, None] * weights).flatten(1).T)
             else:
-                terms = (each[:, None] * weights[..., None]).flatten(0, 1)
-            add_rows(total, index.flatten(), terms)
+                add_rows(total, rows, (each * weights[..., None]).flatten(0, 1))
             grad_table = total if ctx.total is None else None
-        if ctx.needs_input_grad[2]:
-            again = torch.is_grad_enabled()
+        if ctx.needs_input_grad[2] and (_is_narrow(table) or torch.is_grad_enabled()):
+            columns = zip(table.unbind(1), each.unbind(1), strict=True)
+            terms = (column.index_select(0, rows).view_as(index) * by for column, by in columns)
+            grad_weights = reduce(torch.add, terms)
+        elif ctx.needs_input_grad[2]:
             with torch.enable_grad():
-                leaf = weights.detach().requires_grad_()  # in which the sums are linear
-                sums = (_sums_term_by_term if again else _sums_at_once)(table, index, leaf, counts)
-                (grad_weights,) = torch.autograd.grad(sums, leaf, grad, create_graph=again)
+                leaf = weights.detach().requires_grad_()
+                sums = _sums_at_once(table, index, leaf, counts)
+                (grad_weights,) = torch.autograd.grad(sums, leaf, grad)
         return grad_table, None, grad_weights, None, None

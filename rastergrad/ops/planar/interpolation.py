@@ -42,8 +42,8 @@ def portable(
     own_weights = take(weights.permute(0, 2, 3, 1).flatten(0, 2), covered)
 
     def blend(part: slice, table: Tensor, own_weights: Tensor) -> Tensor:  # [N, C]
-        rows = corner_rows_at(faces, face, covered[part], values).T
-        return weighted_sums(table, rows, take(own_weights, part), rows.new_ones(len(rows)))
+        rows = corner_rows_at(faces, face, covered[part], values)
+        return weighted_sums(table, rows, take(own_weights, part).T, torch.ones_like(rows[0]))
 
     parts = even_slices(len(covered), 4 * chunk_size(face) // max(values.shape[2], 4))
     image = spread(map_chunks(blend, parts, values.flatten(0, 1), own_weights), covered, face)

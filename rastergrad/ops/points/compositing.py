@@ -59,7 +59,7 @@ def weighted_sum(table: Tensor, rows: Tensor, filled: Tensor, weights: Tensor) -
     """The `rows` [N, K] of `table` [*, C] summed under `weights`; only `filled` slots are read."""
     slot = filled.flatten().nonzero()[:, 0]
     rows, weights = take(rows.flatten(), slot), take(weights.flatten(), slot)
-    return weighted_sums(table, rows[:, None], weights[:, None], filled.sum(1))
+    return weighted_sums(table, rows[None], weights[None], filled.sum(1))
 
 
 def pixels_per_chunk(table: Tensor, slots: int) -> int:

@@ -109,7 +109,7 @@ def portable(options: Options, input: Tensor, grid: Tensor) -> tuple[Tensor]:
                 outside = (outside[:, None] | (index != position.first + support)).flatten(0, 1)
         if sampler.wrap_u == "zeros":
             texel = texel.masked_fill(outside, len(rows) - 1)
-        return weighted_sums(rows, texel.T, weight.T, torch.ones_like(view))
+        return weighted_sums(rows, texel, weight, torch.ones_like(view))
 
     values = len(support) ** len(sides) * max(rows.shape[1], 4)
     parts = even_slices(len(points), 16 * chunk_size(grid) // max(values, 16))

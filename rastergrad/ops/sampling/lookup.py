@@ -177,9 +177,9 @@ def _filter(
     v = probes.v + distance * probes.footprint.step_v
     column, column_weight = _axis(u, width, sampler.wrap_u, sampler)
     row, row_weight = _axis(v, height, sampler.wrap_v, sampler)
-    texel = (probes.first_texel + first_texel + row * width)[:, None] + column
+    texel = (probes.first_texel + first_texel + row * width)[:, None] + column.long()
     texel_weight = (weight * row_weight)[:, None] * column_weight
-    return weighted_sums(rows, texel.flatten(0, 1).T, texel_weight.flatten(0, 1).T, probe_counts)
+    return weighted_sums(rows, texel.flatten(0, 1), texel_weight.flatten(0, 1), probe_counts)
 
 
 def _axis(coordinate: Tensor, size: Tensor, wrap: Wrap, sampler: Sampler) -> tuple[Tensor, Tensor]:
