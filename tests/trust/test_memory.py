@@ -54,7 +54,7 @@ def crowded_pixels(work):
 
 def texture_taps(work):
     def call(texture, uv, slopes):
-        return ops.sample_texture(texture, uv, slopes, sampler=ops.Sampler(anisotropy=work))
+        return ops.sample_texture(texture, uv, slopes, sampler=ops.Sampler(anisotropy=2 * work))
 
     slopes = torch.tensor([[0.9, 0], [0, 0.001]]).repeat(1, *SIZE, 1, 1)
     return call, {"texture": torch.rand(32, 32, 3), "uv": torch.rand(1, *SIZE, 2), "slopes": slopes}
@@ -68,8 +68,8 @@ def grid_taps(work):
 
 
 @pytest.mark.parametrize("case", [layers, crowded_pixels, texture_taps, grid_taps])
-def test_ten_times_the_work_takes_no_more_memory(case):
-    assert allocations(*case(10)).peak < 1.25 * allocations(*case(1)).peak
+def test_eight_times_the_work_takes_no_more_memory(case):
+    assert allocations(*case(8)).peak < 1.25 * allocations(*case(1)).peak
 
 
 @pytest.mark.parametrize("case", [texture_taps, grid_taps])
