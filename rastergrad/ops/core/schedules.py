@@ -30,7 +30,9 @@ def use_schedule(schedule: Schedule) -> Iterator[None]:
 
 
 def schedule() -> Schedule:
-    """Kernels cannot serve `torch.func` or forward-mode autograd."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "portable"
-    return _schedule
+    return "portable" if is_transformed() else _schedule
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which only plain PyTorch serves."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
