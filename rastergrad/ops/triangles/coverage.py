@@ -66,6 +66,16 @@ class DepthPlane(NamedTuple):
     greatest: Tensor
 
 
+class DepthLine(NamedTuple):
+    """A `DepthPlane` along one row."""
+
+    x: Tensor
+    z: Tensor
+    per_column: Tensor
+    least: Tensor
+    greatest: Tensor
+
+
 def project(clip: Corner, height: int, width: int) -> Corner:
     """Homogeneous pixel indices. w is 1 in front of the camera, -1 behind, 0 if not finite."""
     shrink = xp.reciprocal(xp.maximum(xp.abs(clip.w), (xp.abs(clip.x) + xp.abs(clip.y)) * NUDGE))
@@ -140,6 +150,14 @@ def box_area(box: Box) -> Tensor:
     return xp.maximum(box.bottom - box.top, 0) * xp.maximum(box.right - box.left, 0)
 
 
+def mean_width(a: Corner, b: Corner, c: Corner, box: Box) -> Tensor:
+    """About how many pixels of each of its rows a triangle covers."""
+    twice_area = xp.abs((b.x - a.x) * (c.y - a.y) - (b.y - a.y) * (c.x - a.x))
+    width = twice_area / (2 * (_greatest(a.y, b.y, c.y) - _least(a.y, b.y, c.y)) + 1)
+    whole = xp.to_float(box.right - box.left, width)
+    return xp.where(in_front(a, b, c), xp.minimum(width, whole), whole)
+
+
 def _edge(p: Corner, q: Corner) -> tuple[Edge, Tensor]:
     """The edge from p to q, and if it runs off to infinity, the columns per row that it drifts."""
     across, down = q.x * p.w - p.x * q.w, q.y * p.w - p.y * q.w
@@ -212,8 +230,16 @@ def depth_plane(a: Corner, b: Corner, c: Corner) -> DepthPlane:
     )
 
 
-def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
-    x, y = xp.to_float(column, plane.x), xp.to_float(row, plane.y)
-    depth = plane.z + (y - plane.y) * plane.per_row + (x - plane.x) * plane.per_column
+def depth_line(plane: DepthPlane, row: Tensor) -> DepthLine:
+    z = plane.z + (xp.to_float(row, plane.y) - plane.y) * plane.per_row
+    return DepthLine(plane.x, z, plane.per_column, plane.least, plane.greatest)
+
+
+def depth_on(line: DepthLine, column: Tensor) -> Tensor:
+    depth = line.z + (xp.to_float(column, line.x) - line.x) * line.per_column
     # A sliver's plane is steep, and rounding can put a pixel just outside it.
-    return xp.clamp(depth, plane.least, plane.greatest)
+    return xp.clamp(depth, line.least, line.greatest)
+
+
+def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
+    return depth_on(depth_line(plane, row), column)
