@@ -80,7 +80,7 @@ class Mesh(Holder):
     def __setattr__(self, name: str, value: Any) -> None:
         # `nn.Module` would register a module under this name instead of calling a setter.
         if name == "texture":
-            self._sole_material().texture = self._sole_texture(value)
+            self._sole_material().texture = self._sole_texture(value).to(self.vertices.device)
             self._check_materials()
         else:
             super().__setattr__(name, value)

@@ -80,3 +80,10 @@ def test_float64_positions_far_from_the_origin():
 def test_bad_meshes_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Mesh(**{"vertices": torch.rand(4, 3), "faces": quad()[1], **options})
+
+
+def test_an_assigned_texture_follows_the_mesh_to_its_device():
+    _, faces, uv = quad()
+    mesh = Mesh(torch.rand(4, 3), faces, uv=uv).to("meta")
+    mesh.texture = Texture.constant((0.3, 0.3, 0.3), size=(4, 4))
+    assert mesh.texture.image.is_meta
