@@ -12,6 +12,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.linear_depth import LinearDepth, linear_depth
 from rastergrad.ops.transforms.lenses import Frustum
+from rastergrad.ops.transforms.rays import pixel_rays
 from rastergrad.ops.transforms.transform import behind_lens, project_points
 
 Projection = Literal["perspective", "orthographic"]
@@ -257,15 +258,11 @@ class Camera:
 
     def rays(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 3], [B, H, W, 3, 2]
         """World directions through the pixels, one unit deep, and their screen derivatives."""
-        axes = self.world_from_camera[:, None, None, :3, :3]
-        steps = axes[..., :2] / self.focal[:, None, None, None] * (self.projection == "perspective")
-        y, x = (
-            torch.arange(side, dtype=axes.dtype, device=axes.device) + 0.5 for side in self.size
+        focal, center, _, perspective = self._lens()
+        directions, steps = pixel_rays(
+            self.camera_from_world, focal, center, self.size, perspective
         )
-        center = self.center[:, None, None]
-        across = (x[:, None] - center[..., :1]) * steps[..., 0]
-        directions = axes[..., 2] + across + (y[:, None, None] - center[..., 1:]) * steps[..., 1]
-        return directions, steps.expand(-1, *self.size, -1, -1)
+        return directions, steps[:, None, None].expand(-1, *self.size, -1, -1)
 
     def pixel_size(self, points: Tensor) -> Tensor:  # [V, 3] or [B, V, 3] -> [B, V]
         """The side of a square as large as a pixel, in world units at the depth of each point."""

@@ -2,7 +2,7 @@ import torch
 from harness import soup
 
 from rastergrad import ops
-from rastergrad.ops.transforms import transform
+from rastergrad.ops.transforms import rays, transform
 from rastergrad.ops.transforms.lenses import Frustum
 
 
@@ -61,6 +61,16 @@ def project_points(device, scale):
         torch.rand(1, 2),
         torch.rand(2, 2),
     ]
+
+
+def pixel_rays(device, scale):
+    pose, lens = torch.eye(4) + 0.2 * torch.randn(2, 4, 4), 3 + torch.rand(2, 2, 2)
+    pose, focal, center = (tensor.to(device) for tensor in (pose, *lens))
+
+    def call(factor):  # cameras that need a gradient take the portable code
+        return [factor * r for r in rays.pixel_rays(pose, focal, center, (3 * scale, 5), True)]
+
+    return call, [torch.rand(1)]
 
 
 def place_points(device, scale):
@@ -123,6 +133,7 @@ EXERCISES = [
     antialias,
     transform_points,
     project_points,
+    pixel_rays,
     place_points,
     normals,
 ]

@@ -32,7 +32,8 @@ class Op(Generic[Options]):
       each output that the loss did not use.
 
     If the input at `linear_in` is the only one that needs a gradient, it is not kept alive:
-    `backward` gets a stand-in of its shape and dtype.
+    `backward` gets a stand-in of its shape and dtype. Without `has_backward`, calls that need a
+    gradient are portable.
     """
 
     def __init__(
@@ -44,9 +45,10 @@ class Op(Generic[Options]):
         *,
         keeps: tuple[int, ...] = (),
         linear_in: int | None = None,
+        has_backward: bool = True,
     ) -> None:
         self.name, self.portable, self.kernels_name = name, portable, kernels
-        self.keeps, self.linear_in = keeps, linear_in
+        self.keeps, self.linear_in, self.has_backward = keeps, linear_in, has_backward
         self.operator = registration.register(self, options)
         self.run_kernels = shortcut(self._run_kernels)
 
@@ -59,7 +61,7 @@ class Op(Generic[Options]):
                     f"{self.name}: tensors must be on one device, got {device} and {tensor.device}"
                 )
             in_float64 |= tensor.dtype == torch.float64
-        chosen = schedule()
+        chosen = schedule() if self.has_backward or not _differentiated(inputs) else "portable"
         if in_float64 or chosen == "portable" or (chosen == "auto" and device.type != "cuda"):
             return self.run_portable(options, inputs)
         if torch.compiler.is_compiling():
@@ -67,7 +69,7 @@ class Op(Generic[Options]):
         return self.run_kernels(options, *_contiguous(inputs))
 
     def _run_kernels(self, options: Options, *inputs: Tensor | None) -> Any:
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+        if _differentiated(inputs):
             outputs = _apply(self, options, *inputs)
         else:
             outputs = self.kernels.forward(options, *inputs)
@@ -162,6 +164,10 @@ class Op(Generic[Options]):
             torch.autograd.grad(outputs, wanted, upstream, create_graph=True, allow_unused=True)
         )
         return [next(found) if need else None for need in ctx.needed]
+
+
+def _differentiated(inputs: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
 def _contiguous(tensors: Tensors) -> Tensors:

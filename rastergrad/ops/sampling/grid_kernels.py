@@ -113,7 +113,9 @@ def backward(
     write = _pass_over(summed, 4, BACKWARD_WARPS)
     texels, read = call.readable(BACKWARD_WARPS) if needed[1] else (None, write)
     grad_grid = grid.new_empty(call.batch, *grid.shape[1:]) if needed[1] else None
-    rows = max(read.points // write.points, BACKWARD_ROWS if needed[0] else 1)
+    # A lane that walks down several rows saves atomics only where points share texels.
+    walks = needed[0] and call.reads > call.all_texels
+    rows = max(read.points // write.points, BACKWARD_ROWS if walks else 1)
     programs, scalars, constants = call.arguments(rows, write.points)
     (sums,) = launch_scatter(
         _sample_backward,

@@ -53,11 +53,6 @@ class Plan(NamedTuple):
     fold_constants: dict[str, Any]
 
 
-def _square_bits(finest: tuple[int, int]) -> int:
-    """Squares are 2 to this power wide. A small texture fills the chip only with small ones."""
-    return 5 if max(finest) <= 1024 else 6
-
-
 def _stages(sizes: Sizes, given_count: int, bits: int) -> Iterator[tuple[int, int, bool]]:
     """Each stage's finest level, its number of halvings, and whether it copies that level in."""
     finest, copies, exact = given_count - 1, True, True
@@ -83,7 +78,10 @@ def _plan_for(given_sizes: Sizes, count: int, channels: int, planar: bool) -> Pl
     sizes, last_given = level_sizes(given_sizes, count), len(given_sizes) - 1
     offsets = level_offsets(sizes)
     total, first_derived = offsets[-1], offsets[last_given + 1]
-    builds, folds, bits = [], [], _square_bits(sizes[0])
+    builds, folds, is_small = [], [], max(sizes[0]) <= 1024
+    # Squares are 2 to this power wide. A small texture fills the chip only with small squares, or
+    # with many warps in each.
+    bits = 5 if is_small and channels > 8 else 6
     for finest, halvings, copies in _stages(sizes, len(given_sizes), bits):
         height, width = sizes[finest]
         programs = blocks(height, 1 << bits) * blocks(width, 1 << bits)
@@ -97,7 +95,9 @@ def _plan_for(given_sizes: Sizes, count: int, channels: int, planar: bool) -> Pl
             folds.append(
                 Launch(programs, given, (total, first_derived, finest, coarsest, last, bits))
             )
-    constants = _constants(channels, planar, warps=8), _constants(channels, planar, warps=4)
+    constants = (
+        _constants(channels, planar, warps) for warps in ((16, 16) if is_small else (8, 4))
+    )
     return Plan(total, first_derived, builds, folds[::-1], *constants)
 
 

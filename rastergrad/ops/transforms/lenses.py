@@ -1,8 +1,10 @@
-"""Formulas from a camera's space to clip space."""
+"""Formulas between a camera's space and its image."""
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+from rastergrad.ops.core.vectors import Vector, cross, inner, plus, times
 
 
 class Homogeneous(NamedTuple):
@@ -48,3 +50,26 @@ def to_clip_vjp(
         z if perspective else grad_w,
     )
     return grad_point, Lens(x * point.x, y * point.y, x * w, y * w)
+
+
+def inverse_columns(first: Vector, second: Vector, third: Vector) -> tuple[Vector, Vector, Vector]:
+    """Of the 3×3 matrix with these rows."""
+    factor = 1 / inner(first, cross(second, third))
+    right, down = times(cross(second, third), factor), times(cross(third, first), factor)
+    return right, down, times(cross(first, second), factor)
+
+
+def ray(
+    right: Vector,
+    down: Vector,
+    forward: Vector,
+    lens: Lens,
+    row: Tensor,
+    column: Tensor,
+    perspective: bool,
+) -> tuple[Vector, Vector, Vector]:
+    """The direction of a pixel of a camera with these axes, and its change per column and row."""
+    spread = 1.0 if perspective else 0.0
+    per_column, per_row = times(right, spread / lens.focal_x), times(down, spread / lens.focal_y)
+    across = plus(forward, times(per_column, column + 0.5 - lens.center_x))
+    return plus(across, times(per_row, row + 0.5 - lens.center_y)), per_column, per_row

@@ -63,7 +63,7 @@ def _product(matrix: Pointer, point: Vector) -> tl.tensor:  # [N, 4]
 
 
 @triton.jit
-def _load_lens(focal: Pointer, center: Pointer) -> Lens:
+def load_lens(focal: Pointer, center: Pointer) -> Lens:
     return Lens(tl.load(focal), tl.load(focal + 1), tl.load(center), tl.load(center + 1))
 
 
@@ -88,7 +88,7 @@ def _transform(
     point, finite = load_finite(points, view * point_stride + index, exists)
     moved = _product(matrices + view * matrix_stride * 4, point)
     if focal is not None:
-        lens = _load_lens(focal + view * focal_stride, center + view * center_stride)
+        lens = load_lens(focal + view * focal_stride, center + view * center_stride)
         frustum = Frustum(height, width, z_scale)
         moved = stack4(*lenses.to_clip(Homogeneous(*unstack4(moved)), lens, frustum, PERSPECTIVE))
     store_rows(result, row, tl.where(finite[:, None], moved, float("nan")), exists, 4)
@@ -120,7 +120,7 @@ def _transform_backward(
     grad = load_rows(grad_result, row, finite, 4)
     first, four = view * matrix_stride * 4, tl.arange(0, 4)
     if focal is not None:
-        lens = _load_lens(focal + view * focal_stride, center + view * center_stride)
+        lens = load_lens(focal + view * focal_stride, center + view * center_stride)
         grad_moved, grad_lens = lenses.to_clip_vjp(
             Homogeneous(*unstack4(_product(matrices + first, point))),
             *(lens, Frustum(height, width, z_scale), PERSPECTIVE, Homogeneous(*unstack4(grad))),

@@ -11,8 +11,6 @@ from rastergrad.ops.core.scatter import elect, merge_neighbours, pool, scatter_r
 from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
 from rastergrad.ops.triangles.coverage import Corner
 
-MERGE = tl.constexpr(int(__import__("os").environ.get("MERGE", 2)))
-
 
 class Indexed(NamedTuple):
     """An index buffer [1 or B, F, 3] into values [1 or B, V, C]. Strides are 0 where shared."""
@@ -83,21 +81,23 @@ def load_clip(clip: Pointer, rows: Rows) -> tuple[Corner, Corner, Corner]:
 
 
 @triton.jit
+def _pooled(face: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The rows with those of the tile's last face added up, and the lanes that are left."""
+    crowd = elect((face >= 0) & (face == tl.max(face)))
+    return pool(a, crowd), pool(b, crowd), pool(c, crowd), (face >= 0) & ~crowd.relieved
+
+
+@triton.jit
 def scatter_corners(
     target: Pointer, rows: Rows, a: tl.tensor, b: tl.tensor, c: tl.tensor, CHANNELS: tl.constexpr
 ) -> None:
-    """Add a, b and c [N, C] to the corners. A face that fills much of the tile adds once."""
+    """Add a, b and c [N, C] to the corners. Lanes that share a face add up first."""
     face = tl.where(rows.valid, rows.face, -1)
-    if MERGE == 0 or a.shape[1] > 4:
-        crowd = elect(rows.valid & (face == tl.max(face)))
-        mask = rows.valid & ~crowd.relieved
-        a, b, c = pool(a, crowd), pool(b, crowd), pool(c, crowd)
-    elif tl.min(face) == tl.max(face):
-        crowd = elect(rows.valid)
-        mask = rows.valid & ~crowd.relieved
-        a, b, c = pool(a, crowd), pool(b, crowd), pool(c, crowd)
+    # Wide rows spread over the warp, which parts neighbouring pixels.
+    if a.shape[1] > 4 or tl.min(face) == tl.max(face):
+        a, b, c, mask = _pooled(face, a, b, c)
     else:
-        for step in tl.static_range(MERGE):
+        for step in tl.static_range(4):  # across, down, across and down a patch of 4×4 pixels
             _, a = merge_neighbours(face, a, 1 << (step // 2 + step % 2 * 3))
             _, b = merge_neighbours(face, b, 1 << (step // 2 + step % 2 * 3))
             face, c = merge_neighbours(face, c, 1 << (step // 2 + step % 2 * 3))

@@ -37,11 +37,11 @@ def _enter_edges(
     low, high = tl.minimum(start, end).to(tl.int64), tl.maximum(start, end).to(tl.int64)
     key = (low << 32 | high) + 1
     slot = (low * 0x3C6EF35F + high * 0x5851F42D) * 0x2545F491 >> 24 & last_slot
-    keys, taken = table.to(tl.pointer_type(tl.int64)), corner >= 0
-    while any_lane(taken):
+    keys, searching = table.to(tl.pointer_type(tl.int64)), corners > 0
+    while searching:
         found = tl.atomic_cas(keys + 2 * slot, tl.zeros_like(key), key, sem="relaxed")
         taken = (found != 0) & (found != key)
-        slot = (slot + taken) & last_slot
+        slot, searching = (slot + taken) & last_slot, any_lane(taken)
     tl.atomic_max(table + 4 * slot + 2, corner.to(tl.int32) ^ ALL_BITS, sem="relaxed")
     tl.atomic_max(table + 4 * slot + 3, corner.to(tl.int32), sem="relaxed")
     tl.store(slots + corner, slot, exists)

@@ -35,12 +35,17 @@ class Walk(NamedTuple):
 
     rows: int  # lanes down each triangle
     columns: int  # lanes across it
-    rounds: int  # groups of triangles per program, since programs cost time to start
 
 
-def choose_walk(faces: int, pixels: int) -> Walk:
-    """Triangles of a few pixels get a lane each; with fewer of them they are likely larger."""
-    return Walk(1, 1, 4) if 5 * faces >= pixels else Walk(2, 2, 2)
+def choose_walk(batch: int, faces: int, pixels: int) -> tuple[Walk, int]:
+    """Triangles of a few pixels get a lane each; with fewer of them they are likely larger.
+
+    Also how many triangles a program takes: several warps' worth once the chip is full, since
+    programs cost time to start.
+    """
+    walk, rounds = (Walk(1, 1), 4) if 5 * faces >= pixels else (Walk(2, 2), 2)
+    at_once = WARP.value // (walk.rows * walk.columns)
+    return walk, at_once * (rounds if batch * faces > 4096 * at_once else 1)
 
 
 def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
@@ -63,9 +68,10 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
         *(batch_stride(near), batch_stride(far)),
     )
     rules = {"CULL": options.cull, "TIE": options.tie, "num_warps": 1}
-    walk = choose_walk(face_count, pixels)
-    per_program = WARP.value // (walk.rows * walk.columns) * walk.rounds
-    _draw_small(batch * blocks(face_count, per_program), *arguments, WALK=walk, **rules)
+    walk, per_program = choose_walk(batch, face_count, pixels)
+    _draw_small(
+        batch * blocks(face_count, per_program), *arguments, per_program, WALK=walk, **rules
+    )
     _draw_queued(multiprocessors(clip.device) * (32 if clip.is_cuda else 2), *arguments, **rules)
     return keys
 
@@ -237,6 +243,7 @@ def _draw_small(
     far: tl.float32,
     near_stride: tl.int32,
     far_stride: tl.int32,
+    per_program: tl.int32,
     WALK: tl.constexpr,
     CULL: tl.constexpr,
     TIE: tl.constexpr,
@@ -248,7 +255,6 @@ def _draw_small(
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     counters = _counters(canvas, batch)
     team: tl.constexpr = WALK.rows * WALK.columns
-    per_program: tl.constexpr = WARP // team * WALK.rounds
     programs_per_view = tl.cdiv(face_count, per_program)
     # Last view first: its keys were cleared last, and the first view's are read next.
     view = (batch - 1 - tl.program_id(0) // programs_per_view).to(tl.int64)

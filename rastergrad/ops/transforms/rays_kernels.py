@@ -1,0 +1,54 @@
+"""Rays on CUDA. Cameras that need a gradient take the portable code."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.core.row_blocks import block_programs, own_block, store_vector
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.transforms.rays import Options
+from rastergrad.ops.transforms.transform_kernels import lenses, load_lens
+
+
+def forward(options: Options, matrices: Tensor, focal: Tensor, center: Tensor) -> Tensors:
+    batch, (height, width, perspective) = matrices.shape[0], options
+    directions, steps = matrices.new_empty(batch, height, width, 3), matrices.new_empty(batch, 3, 2)
+    _rays(
+        block_programs(batch, height * width),
+        *(directions, steps, matrices, focal, center),
+        *(batch_stride(focal), batch_stride(center), height, width),
+        PERSPECTIVE=perspective,
+    )
+    return directions, steps
+
+
+@triton.jit
+def _load_row(row: Pointer) -> Vector:
+    return Vector(tl.load(row), tl.load(row + 1), tl.load(row + 2))
+
+
+@kernel
+def _rays(
+    directions: Pointer,
+    steps: Pointer,
+    matrices: Pointer,
+    focal: Pointer,
+    center: Pointer,
+    focal_stride: tl.int32,
+    center_stride: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    PERSPECTIVE: tl.constexpr,
+) -> None:
+    view, index, row, exists = own_block(height * width)
+    matrix = matrices + view * 16
+    axes = lenses.inverse_columns(_load_row(matrix), _load_row(matrix + 4), _load_row(matrix + 8))
+    lens = load_lens(focal + view * focal_stride, center + view * center_stride)
+    direction, across, down = lenses.ray(*axes, lens, index // width, index % width, PERSPECTIVE)
+    store_vector(directions, row, direction, exists)
+    if tl.min(index) == 0:
+        for axis in tl.static_range(3):
+            tl.store(steps + view * 6 + axis * 2, across[axis])
+            tl.store(steps + view * 6 + axis * 2 + 1, down[axis])
