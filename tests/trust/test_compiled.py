@@ -56,6 +56,12 @@ def test_one_graph_serves_every_size(call, kernels):
     calls.assert_same(found, calls.step(call, tensors))
 
 
+def test_inductor(cuda):
+    tensors = calls.arguments(calls.rasterize_textured, cuda)
+    found = calls.step(torch.compile(calls.rasterize_textured, fullgraph=True), tensors)
+    calls.assert_same(found, calls.step(calls.rasterize_textured, tensors))
+
+
 def penalty_gradient(call, tensors):
     """Of a loss that reaches `colors` both directly and through a first derivative."""
     leaves = calls.leaves_of(tensors)

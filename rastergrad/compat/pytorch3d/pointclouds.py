@@ -1,7 +1,6 @@
 """PyTorch3D's batch of point clouds."""
 
 from collections.abc import Callable, Sequence
-from functools import partialmethod
 from typing import Any
 
 import torch
@@ -14,6 +13,11 @@ from rastergrad.ops.core.chunks import expand_runs
 from rastergrad.ops.core.upload import upload
 
 Batch = Tensor | Sequence[Tensor]  # padded [N, P, C], or N of [P_n, C]
+
+
+def _for_field(method: Callable[[Any, str], Any], name: str) -> Callable[[Any], Any]:
+    """As `functools.partialmethod`, which `torch.compile` cannot trace."""
+    return lambda self: method(self, name)
 
 
 class Pointclouds:
@@ -76,15 +80,15 @@ class Pointclouds:
             return self._padded(name).flatten(0, 1)
         return torch.cat(self._list(name))
 
-    points_list = partialmethod(_list, "points")
-    points_padded = partialmethod(_padded, "points")
-    points_packed = partialmethod(_packed, "points")
-    normals_list = partialmethod(_list, "normals")
-    normals_padded = partialmethod(_padded, "normals")
-    normals_packed = partialmethod(_packed, "normals")
-    features_list = partialmethod(_list, "features")
-    features_padded = partialmethod(_padded, "features")
-    features_packed = partialmethod(_packed, "features")
+    points_list = _for_field(_list, "points")
+    points_padded = _for_field(_padded, "points")
+    points_packed = _for_field(_packed, "points")
+    normals_list = _for_field(_list, "normals")
+    normals_padded = _for_field(_padded, "normals")
+    normals_packed = _for_field(_packed, "normals")
+    features_list = _for_field(_list, "features")
+    features_padded = _for_field(_padded, "features")
+    features_packed = _for_field(_packed, "features")
 
     def __len__(self) -> int:
         return len(self._counts)

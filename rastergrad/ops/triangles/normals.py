@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op
+from rastergrad.ops.core.rows import add_rows
 from rastergrad.ops.core.vectors import Vector
 from rastergrad.ops.triangles.areas import area_vector
 
@@ -46,8 +47,9 @@ def portable(options: Options, vertices: Tensor, faces: Tensor) -> tuple[Tensor]
     areas = torch.stack(area_vector(*corners), -1)
     if not options.at_vertices:
         return (areas,)
-    at_corners = areas.repeat_interleave(3, -2)
-    return (torch.zeros_like(vertices).index_add(-2, faces.flatten(), at_corners),)
+    at_corners = areas.repeat_interleave(3, -2).movedim(-2, 0)
+    zeros = at_corners.new_zeros(vertices.shape[-2], *at_corners.shape[1:])
+    return (add_rows(zeros, faces.flatten(), at_corners).movedim(0, -2).contiguous(),)
 
 
 _area_vectors = Op("area_vectors", Options, portable, f"{__name__}_kernels")
