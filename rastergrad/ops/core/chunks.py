@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core.op import is_transformed
 from rastergrad.ops.core.rows import with_gradient_sum
+from rastergrad.ops.core.schedules import is_transformed
 
 CPU_CHUNK, GPU_CHUNK = 1 << 17, 1 << 22
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core.op import is_transformed
+from rastergrad.ops.core.schedules import is_transformed
 
 Fields = TypeVar("Fields")
 
