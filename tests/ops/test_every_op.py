@@ -100,11 +100,13 @@ def test_autocast_and_strides_change_nothing(exercise, device):
     assert_all_close(outputs_and_gradients(awkward, inputs, device), expected, 1e-4)
 
 
-def test_torch_compile(exercise, kernels):
+def test_torch_compile(exercise, device):
+    pytest.importorskip("triton")
+    torch.compiler.reset()
     expected = portable_results(exercise)
-    function, inputs = exercise(kernels, 1)
+    function, inputs = exercise(device, 1)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    assert_all_close(outputs_and_gradients(compiled, inputs, kernels), expected, 1e-4)
+    assert_all_close(outputs_and_gradients(compiled, inputs, device), expected, 1e-4)
 
 
 def test_no_host_reads_and_no_compiling_for_a_new_size(exercise, cuda, monkeypatch):

@@ -1,6 +1,7 @@
 """The one way to define an op: a portable function, and a module of kernels that does the same."""
 
 import importlib
+import importlib.util
 import subprocess
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import registration
-from rastergrad.ops.core.schedules import schedule
+from rastergrad.ops.core.schedules import is_transformed, schedule
 from rastergrad.ops.core.shortcuts import OpCall, quick_apply, shortcut
 from rastergrad.ops.core.tape import recording
 
 Options = TypeVar("Options", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 class Op(Generic[Options]):
@@ -28,8 +31,8 @@ class Op(Generic[Options]):
     - The module named `kernels`, imported on first use. It has `forward(options, *inputs) ->
       outputs`, and `backward(options, needed, inputs, kept, grads) -> input gradients`, whose
       trailing Nones may be left out. Both get contiguous tensors. `kept` are the outputs at the
-      positions `keeps`; `forward` may append outputs for that use alone. `grads` has None for
-      each output that the loss did not use.
+      positions `keeps`, and then so many `extras` that `forward` appends for that use alone.
+      `grads` has None for each output that the loss did not use.
 
     If the input at `linear_in` is the only one that needs a gradient, it is not kept alive:
     `backward` gets a stand-in of its shape and dtype. Without `has_backward`, calls that need a
@@ -44,12 +47,14 @@ class Op(Generic[Options]):
         kernels: str,
         *,
         keeps: tuple[int, ...] = (),
+        extras: int = 0,
         linear_in: int | None = None,
         has_backward: bool = True,
     ) -> None:
         self.name, self.portable, self.kernels_name = name, portable, kernels
-        self.keeps, self.linear_in, self.has_backward = keeps, linear_in, has_backward
-        self.operator = registration.register(self, options)
+        self.keeps, self.extras = (*keeps, *range(-extras, 0)), extras
+        self.linear_in, self.has_backward = linear_in, has_backward
+        registration.unregistered[name] = self, options
         self.run_kernels = shortcut(self._run_kernels)
 
     def __call__(self, options: Options, *inputs: Tensor | None) -> Any:
@@ -62,10 +67,16 @@ class Op(Generic[Options]):
                 )
             in_float64 |= tensor.dtype == torch.float64
         chosen = schedule() if self.has_backward or not _differentiated(inputs) else "portable"
-        if in_float64 or chosen == "portable" or (chosen == "auto" and device.type != "cuda"):
+        portable = (
+            in_float64 or chosen == "portable" or (chosen == "auto" and device.type != "cuda")
+        )
+        if torch.compiler.is_compiling() and not is_transformed():
+            # The kernels' host code states the shapes of the results, in float32.
+            if in_float64 or not _HAS_TRITON:
+                return torch.compiler.disable(self.run_portable)(options, inputs)
+            return registration.call(self.name, portable, options, _contiguous(inputs))
+        if portable:
             return self.run_portable(options, inputs)
-        if torch.compiler.is_compiling():
-            return registration.call(self.operator, options, _contiguous(inputs))
         return self.run_kernels(options, *_contiguous(inputs))
 
     def _run_kernels(self, options: Options, *inputs: Tensor | None) -> Any:
@@ -154,16 +165,21 @@ class Op(Generic[Options]):
                 inputs[position] = tensor.view_as(tensor)
             else:
                 inputs[position] = torch.zeros_like(tensor, requires_grad=True)
-        pairs = zip(self.run_portable(ctx.options, inputs), grads, strict=False)
+        return self.portable_gradients(ctx.options, ctx.needed, inputs, grads, True)
+
+    def portable_gradients(
+        self, options: Options, needed: Sequence[bool], inputs: Tensors, grads: Tensors, graph: bool
+    ) -> Tensors:
+        pairs = zip(self.run_portable(options, inputs), grads, strict=False)
         used = [(o, g) for o, g in pairs if o is not None and g is not None and o.requires_grad]
         if not used:
             return [None] * len(inputs)
         outputs, upstream = zip(*used, strict=True)
-        wanted = [t for t, need in zip(inputs, ctx.needed, strict=True) if need and t is not None]
+        wanted = [t for t, need in zip(inputs, needed, strict=True) if need and t is not None]
         found = iter(
-            torch.autograd.grad(outputs, wanted, upstream, create_graph=True, allow_unused=True)
+            torch.autograd.grad(outputs, wanted, upstream, create_graph=graph, allow_unused=True)
         )
-        return [next(found) if need else None for need in ctx.needed]
+        return [next(found) if need else None for need in needed]
 
 
 def _differentiated(inputs: Tensors) -> bool:

@@ -1,7 +1,8 @@
-"""Registers an op's kernels as PyTorch operators, which is how `torch.compile` sees them."""
+"""Registers an op as a pair of PyTorch operators, which is how `torch.compile` sees it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,24 +22,61 @@ class _Flag(threading.local):
 shapes_only = _Flag()
 
 
-def register(op: "Op[Any]", options_type: type) -> Any:
+# Ops by name, with the types of their options. Registering all would double the import's time.
+unregistered: dict[str, tuple["Op[Any]", type]] = {}
+# PyTorch forgets an operator once its definition is collected.
+_definitions: list[Any] = []
+
+
+def _ensure_registered(name: str) -> None:
+    if name in unregistered:
+        _definitions.append(_register(*unregistered.pop(name)))
+
+
+# So that it is run, not traced. `torch.compiler.assume_constant_result` takes a second to import.
+_ensure_registered._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _register(op: "Op[Any]", options_type: type) -> Any:
     """Define `rastergrad::NAME` and `rastergrad::NAME_backward`, and return the first."""
 
     def options_from(values: Sequence[Any]) -> Any:
         return _unflatten(options_type, iter(values))
 
-    def forward(inputs: list[Tensor], *values: Any) -> list[Tensor]:
+    def forward(inputs: list[Tensor], portable: bool, *values: Any) -> list[Tensor]:
+        options, tensors = options_from(values), _thin(inputs)
+        if portable and not shapes_only.active:
+            results = _fill(op.run_portable(options, tensors))
+            results = _unshared([result.contiguous() for result in results], inputs)
+        else:
+            results = _fill(op.kernels.forward(options, *tensors))
+            results = results[: len(results) - op.extras * portable]
         # `opcheck` adds all results into the first, which therefore cannot be an integer.
         lead = inputs[0].new_empty(0, dtype=torch.float32)
-        return [lead, *_fill(op.kernels.forward(options_from(values), *_thin(inputs)))]
+        return [lead, *results, *_fill([None] * op.extras * portable)]
 
     def backward(
         inputs: list[Tensor], kept: list[Tensor], grads: list[Tensor], needed: Any, *values: Any
     ) -> list[Tensor]:
-        tensors = map(_thin, (inputs, kept, grads))
-        return _unshared(_fill(op.run_backward(options_from(values), needed, *tensors)), grads)
+        portable, options = values[0], options_from(values[1:])
+        if not portable:
+            results = op.run_backward(options, needed, *map(_thin, (inputs, kept, grads)))
+            return _unshared(_fill(results), grads)
+        results = [
+            t.new_zeros(t.shape) if need else None for t, need in zip(inputs, needed, strict=True)
+        ]
+        if not shapes_only.active:
+            with _recording_gradients():
+                leaves = [
+                    t.detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=True)
+                ]
+                found = op.portable_gradients(options, needed, _thin(leaves), _thin(grads), False)
+            for result, grad in zip(results, found, strict=True):
+                if result is not None and grad is not None:
+                    result.copy_(grad)
+        return _fill(results)
 
-    fields = ", ".join(_schema_fields(options_type))
+    fields = ", ".join(["bool portable", *_schema_fields(options_type)])
     forward_operator = _define(op.name, f"Tensor[] inputs, {fields}", forward)
     backward_operator = _define(
         f"{op.name}_backward",
@@ -47,12 +85,12 @@ def register(op: "Op[Any]", options_type: type) -> Any:
     )
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        tensors, *values = inputs
+        tensors, ctx.portable, *values = inputs
         needed = [tensor.requires_grad for tensor in tensors]
         op.remember(ctx, options_from(values), needed, _thin(tensors), _thin(output[1:]))
 
     def differentiate(ctx: Any, grads: list[Tensor | None]) -> Any:
-        values, grads = _flatten(ctx.options), grads[1:]
+        values, grads = [ctx.portable, *_flatten(ctx.options)], grads[1:]
         if torch.is_grad_enabled():  # as it is under `create_graph`, where a backend allows that
             return list(op.differentiate_portable(ctx, grads)), *[None] * len(values)
         tensors = map(_fill, (*op.recall(ctx), grads))
@@ -63,8 +101,10 @@ def register(op: "Op[Any]", options_type: type) -> Any:
     return forward_operator
 
 
-def call(operator: Any, options: tuple[Any, ...], inputs: "Tensors") -> "Tensors":
-    return _thin(operator(_fill(inputs), *_flatten(options))[1:])
+def call(name: str, portable: bool, options: tuple[Any, ...], inputs: "Tensors") -> "Tensors":
+    _ensure_registered(name)
+    operator = getattr(torch.ops.rastergrad, name).default
+    return _thin(operator(_fill(inputs), portable, *_flatten(options))[1:])
 
 
 def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -> Any:
@@ -75,12 +115,24 @@ def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -
         finally:
             shapes_only.active = False
 
-    schema = f"({parameters.removesuffix(', ')}) -> Tensor[]"
+    schema = f"({parameters}) -> Tensor[]"
     operator = torch.library.custom_op(
         f"rastergrad::{name}", function, mutates_args=(), schema=schema
     )
     operator.register_fake(shapes)
     return operator
+
+
+@contextmanager
+def _recording_gradients() -> Iterator[None]:
+    """Inside an operator, PyTorch has switched autograd off below `enable_grad`'s reach."""
+    keys, switch = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        switch(keys.AutogradFunctionality, False),
+        switch(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def _fill(tensors: "Tensors") -> list[Tensor]:

@@ -43,4 +43,4 @@ def portable(options: Options, grid: Tensor, jacobian: Tensor, *levels: Tensor) 
     return (color.permute(0, 3, 1, 2).contiguous(),)
 
 
-_sample_levels = Op("planar_sample_levels", Options, portable, f"{__name__}_kernels", keeps=(1, 2))
+_sample_levels = Op("planar_sample_levels", Options, portable, f"{__name__}_kernels", extras=2)

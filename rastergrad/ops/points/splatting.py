@@ -170,4 +170,4 @@ def _by_pixel(
     return listed, starts, counts, nearest
 
 
-_splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", keeps=(4, 5, 6))
+_splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", extras=3)

@@ -204,4 +204,4 @@ def texels_along(
     return filters.wrap_index(index, size, wrap, sampler), weight
 
 
-_lookup = Op("sample_texture", Options, portable, f"{__name__}_kernels", keeps=(1, 2), linear_in=0)
+_lookup = Op("sample_texture", Options, portable, f"{__name__}_kernels", extras=2, linear_in=0)

@@ -90,4 +90,4 @@ def portable(
     return (blended.view(color.shape),)
 
 
-_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", keeps=(1,))
+_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=1)

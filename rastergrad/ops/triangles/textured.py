@@ -113,6 +113,7 @@ _rasterize_textured = Op(
     Options,
     portable,
     f"{__name__}_kernels",
-    keeps=(3, 4, 5, 6, 7),
+    keeps=(3,),
+    extras=4,
     linear_in=0,
 )
