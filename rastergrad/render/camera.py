@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.linear_depth import LinearDepth, linear_depth
+from rastergrad.ops.core.upload import upload
 from rastergrad.ops.transforms.lenses import Frustum
 from rastergrad.ops.transforms.rays import pixel_rays
 from rastergrad.ops.transforms.transform import behind_lens, project_points
@@ -298,7 +299,9 @@ def _unexpanded(tensor: Tensor) -> Tensor:
 
 
 def _like(values: Vectors | float, like: Tensor) -> Tensor:
-    return torch.as_tensor(values, dtype=like.dtype, device=like.device)
+    if isinstance(values, Tensor):
+        return values.to(like)
+    return upload(torch.tensor(values, dtype=like.dtype, device="cpu"), like.device)
 
 
 def _batched(where: str, name: str, tensor: Tensor, *shape: int) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
-from rastergrad.ops.sampling.cube_faces import Triple, from_face
+from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.sampling.cube_faces import from_face
 from rastergrad.render.parameters import Holder, hold
 
 
@@ -28,7 +29,7 @@ class Environment(Holder):
         side = side or max(image.shape[1] // 4, 1)
         steps = (2 * torch.arange(side, device=image.device) + 1) / side - 1
         face = torch.arange(6, device=image.device)[:, None, None]
-        x, y, z = from_face(Triple(steps, steps[:, None], steps.new_ones(side, side)), face)
+        x, y, z = from_face(Vector(steps, steps[:, None], steps.new_ones(side, side)), face)
         u, v = torch.atan2(x, -z) / math.tau + 0.5, torch.atan2(x.hypot(z), y) / math.pi
         level = math.log2(max(image.shape[1] / (4 * side), 1))
         sampler = ops.Sampler(wrap_v="border")

@@ -6,6 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from rastergrad.ops.core.upload import upload
+
 
 def join_rows(tensors: Sequence[Tensor]) -> Tensor:
     """Join [N, C] and [B, N, C] along N, repeating those that have no batch if any has one."""
@@ -19,12 +21,7 @@ def join_rows(tensors: Sequence[Tensor]) -> Tensor:
 
 def integers_on(device: torch.device, values: Sequence[int]) -> Tensor:  # [N] int32
     """As `torch.tensor`, but without waiting for the device."""
-    if device.type != "cuda":
-        return torch.tensor(values, dtype=torch.int32, device=device)
-    if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
-        # A graph would copy from host memory that is long gone.
-        return torch.stack([torch.full((), v, dtype=torch.int32, device=device) for v in values])
-    return torch.tensor(values, dtype=torch.int32, pin_memory=True).to(device, non_blocking=True)
+    return upload(torch.tensor(values, dtype=torch.int32, device="cpu"), device)
 
 
 def owners_of_rows(device: torch.device, counts: Sequence[int]) -> Tensor:  # [sum(counts)] int32

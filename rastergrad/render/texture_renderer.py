@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.upload import is_capturing
 from rastergrad.ops.triangles.fragments import just_behind
 from rastergrad.ops.triangles.visibility import Cull
 from rastergrad.render.camera import Camera
@@ -92,6 +93,8 @@ def _peel(
 ) -> Iterator[_Peeled]:
     near: float | Tensor
     (near, far), near_face, cull = cameras.depth_bounds, None, _cull(mesh)
+    if mesh.is_translucent and options.layers is None and is_capturing(clip.device):
+        raise ValueError("render: in a CUDA graph, materials with an opacity need layers, got None")
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(

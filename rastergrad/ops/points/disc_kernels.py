@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_add
-from rastergrad.ops.core.tiles import load_or, load_rows, row_offsets, stack4, unstack4
+from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_rows
+from rastergrad.ops.core.tiles import load_or, load_rows, stack4, unstack4
 from rastergrad.ops.points import discs as disc_formulas
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Box, Disc, Frame, Point
@@ -87,7 +87,7 @@ def crowd_of(point: tl.tensor, mask: tl.tensor) -> Crowd:
 
 
 @triton.jit
-def scatter_rows(
+def scatter_pooled(
     target: Pointer,
     row: tl.tensor,
     values: tl.tensor,
@@ -95,12 +95,11 @@ def scatter_rows(
     crowd: Crowd,
     COUNT: tl.constexpr,
 ) -> None:
-    offsets, adding = row_offsets(row, mask & ~crowd.relieved, COUNT)
-    scatter_add(target, offsets, pool(values, crowd), adding)
+    scatter_rows(target, row, pool(values, crowd), mask & ~crowd.relieved, COUNT)
 
 
 @triton.jit
 def scatter_clip(
     target: Pointer, row: tl.tensor, grad: Point, mask: tl.tensor, crowd: Crowd
 ) -> None:
-    scatter_rows(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)
+    scatter_pooled(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)

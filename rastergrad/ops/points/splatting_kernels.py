@@ -43,7 +43,7 @@ from rastergrad.ops.points.disc_kernels import (
     feature_stride,
     load_point,
     scatter_clip,
-    scatter_rows,
+    scatter_pooled,
     value_row,
     value_stride,
 )
@@ -333,8 +333,8 @@ def _splat_backward(
                     scatter_clip(grad_clip, tile.view * count + own.index, moved, drawn, crowd)
                 if grad_radii is not None:
                     row = value_row(radii_stride, tile.view, own.index)
-                    scatter_rows(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
+                    scatter_pooled(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
                 if grad_opacities is not None:
                     row = value_row(opacity_stride, tile.view, own.index)
-                    scatter_rows(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
+                    scatter_pooled(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
             first -= BATCH

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.vectors import Vector
 from rastergrad.ops.sampling import cube_apron, cube_faces
-from rastergrad.ops.sampling.cube_faces import Triple
 from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import MAX_TEXELS, level_sizes, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
@@ -87,9 +87,9 @@ def sample_cube(
 
 
 def portable(options: Options, directions: Tensor, derivatives: Tensor | None) -> Tensors:
-    value = Triple(*directions.unbind(-1))
+    value = Vector(*directions.unbind(-1))
     slopes = directions.new_zeros(3, 2) if derivatives is None else derivatives
-    dx, dy = (Triple(*slope.unbind(-1)) for slope in slopes.unbind(-1))
+    dx, dy = (Vector(*slope.unbind(-1)) for slope in slopes.unbind(-1))
     face = cube_faces.face_of(value)
     u, v = cube_faces.face_uv(value, dx, dy, face)
     uv = torch.stack([u.value, v.value], -1)

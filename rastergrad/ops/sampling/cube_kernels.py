@@ -11,9 +11,9 @@ from rastergrad.ops.core.binder import for_triton
 from rastergrad.ops.core.launch import Pointer, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.tiles import Tile, load_or, load_pair, pixel_tile, store_pair, tiling
+from rastergrad.ops.core.vectors import Vector
 from rastergrad.ops.sampling import cube_faces as cube_formulas
 from rastergrad.ops.sampling.cube import Options
-from rastergrad.ops.sampling.cube_faces import Triple
 
 cube_faces = for_triton(cube_formulas)
 
@@ -41,14 +41,14 @@ def backward(
 
 
 @triton.jit
-def _load_triple(array: Pointer, first: tl.tensor, STEP: tl.constexpr, mask: tl.tensor) -> Triple:
+def _load_triple(array: Pointer, first: tl.tensor, STEP: tl.constexpr, mask: tl.tensor) -> Vector:
     x, y = load_or(array, first, mask, 0.0), load_or(array, first + STEP, mask, 0.0)
-    return Triple(x, y, load_or(array, first + 2 * STEP, mask, 0.0))
+    return Vector(x, y, load_or(array, first + 2 * STEP, mask, 0.0))
 
 
 @triton.jit
 def _store_triple(
-    array: Pointer, first: tl.tensor, STEP: tl.constexpr, values: Triple, mask: tl.tensor
+    array: Pointer, first: tl.tensor, STEP: tl.constexpr, values: Vector, mask: tl.tensor
 ) -> None:
     if array is not None:
         for k in tl.static_range(3):
@@ -58,7 +58,7 @@ def _store_triple(
 @triton.jit
 def _load_direction(
     directions: Pointer, derivatives: Pointer, tile: Tile
-) -> tuple[Triple, Triple, Triple]:
+) -> tuple[Vector, Vector, Vector]:
     return (
         _load_triple(directions, 3 * tile.index, 1, tile.inside),
         _load_triple(derivatives, 6 * tile.index, 2, tile.inside),

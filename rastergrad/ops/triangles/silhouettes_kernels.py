@@ -15,7 +15,6 @@ from rastergrad.ops.core.scatter import scatter_sums
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
-    load_image,
     neighbours,
     pixel_tile,
     stack4,
@@ -80,21 +79,55 @@ def add_boundary_gradients(
         return
     batch, height, width = face.shape
     channels = grad.shape[1] if options.drtk else math.prod(grad.shape[3:])
-    programs, tile = tiling(batch, height, width, channels)
+    programs, tile = tiling(batch, height, width)
     _boundary_gradients(
         programs,
         *(grad_clip, grad_positions, grad, image, face, in_front, clip, faces),
-        *(*indexed_sizes(clip, faces), height, width, options.limit),
+        *(*indexed_sizes(clip, faces), height, width, channels, options.limit),
         DRTK=options.drtk,
-        CHANNELS=channels,
         **tile,
-        **(register_limit(64) if channels <= 4 else {}),
+        **register_limit(64),
     )
+
+
+@triton.jit
+def _load(at: Pointer, mask: tl.tensor) -> tl.tensor:
+    return tl.load(at, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _finite(values: tl.tensor) -> tl.tensor:
     return tl.where(values * 0 == 0, values, 0.0)
+
+
+@triton.jit
+def _pull(
+    image: Pointer,
+    grad_image: Pointer,
+    own: Tile,
+    other: Tile,
+    paired: tl.tensor,
+    alone: tl.tensor,
+    channels: tl.tensor,
+    PLANAR: tl.constexpr,
+) -> tl.tensor:
+    """The loss's gradient for a boundary that moves towards the other pixel."""
+    if PLANAR:
+        stride = own.height.to(tl.int64) * own.width
+        here = own.index + own.view * (channels - 1) * stride
+        there = here + (other.index - own.index)
+    else:
+        stride, here, there = 1, own.index * channels, other.index * channels
+    total = tl.zeros(paired.shape, tl.float32)
+    for first in range(0, channels, 4):
+        for k in tl.static_range(4):
+            offset, mask = (first + k) * stride, paired & (first + k < channels)
+            jump = alone.to(tl.float32)
+            if image is not None:
+                jump = _load(image + here + offset, mask) - _load(image + there + offset, mask)
+            grad = _finite(_load(grad_image + here + offset, mask))
+            total += _finite(jump) * (grad + _finite(_load(grad_image + there + offset, mask)))
+    return 0.5 * total
 
 
 @triton.jit
@@ -122,9 +155,9 @@ def _boundary_gradients(
     vertex_stride: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    channels: tl.int32,
     limit: tl.float32,
     DRTK: tl.constexpr,
-    CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     tile = pixel_tile(height, width, TILE)
@@ -156,14 +189,7 @@ def _boundary_gradients(
             # Most boundaries lie between adjacent faces, and do not move.
             paired &= (by_x != 0) | (by_y != 0) | (by_z != 0)
             if any_lane(paired):
-                if image is None:
-                    jump = (other_face < 0).to(tl.float32)[:, None]
-                else:
-                    jump = load_image(image, tile, paired, CHANNELS, DRTK)
-                    jump -= load_image(image, other, paired, CHANNELS, DRTK)
-                grad = _finite(load_image(grad_image, tile, paired, CHANNELS, DRTK))
-                grad += _finite(load_image(grad_image, other, paired, CHANNELS, DRTK))
-                pull = 0.5 * tl.sum(_finite(jump) * grad, 1)
+                pull = _pull(image, grad_image, tile, other, paired, other_face < 0, channels, DRTK)
                 grad_x += tl.where(paired, pull * by_x, 0.0)
                 grad_y += tl.where(paired, pull * by_y, 0.0)
                 grad_z += tl.where(paired, pull * by_z, 0.0)
