@@ -26,11 +26,7 @@ def montage(panels: Mapping[str, Tensor], *, zoom: int = 1) -> Tensor:  # [H, W,
     columns = {title: _column(title, images, zoom) for title, images in panels.items()}
     height = max(len(column) for column in columns.values())
     letters = max(min(column.shape[1] for column in columns.values()) // 20, _SMALLEST_LETTERS)
-    titled = [
-        torch.cat([_heading(title, image.shape[1], letters), _lengthened(image, height)])
-        for title, image in columns.items()
-    ]
-    return torch.cat(titled, 1)
+    return torch.cat([_titled(*entry, height, letters) for entry in columns.items()], 1)
 
 
 def show(panels: Mapping[str, Tensor], *, zoom: int = 1) -> None:
@@ -48,14 +44,15 @@ def _column(title: str, images: Tensor, zoom: int) -> Tensor:  # [H, W, 3]
     return F.pad(images, (0, 0, *[_MARGIN] * 4), value=1.0).flatten(0, 1)
 
 
-def _lengthened(column: Tensor, height: int) -> Tensor:
-    return F.pad(column, (0, 0, 0, 0, 0, height - len(column)), value=1.0)
-
-
-def _heading(title: str, width: int, letters: int) -> Tensor:  # [H, width, 3]
+def _titled(title: str, column: Tensor, height: int, letters: int) -> Tensor:  # [H, W, 3]
+    """The `column` under its title, padded to `height` and to the title's width."""
     from PIL import Image, ImageDraw, ImageFont
 
-    strip = Image.new("RGB", (width, 3 * letters // 2), "white")
-    centre, font = (width / 2, strip.height / 2), ImageFont.load_default(letters)
-    ImageDraw.Draw(strip).text(centre, title, "black", font, anchor="mm")
-    return srgb_to_linear(torch.from_numpy(np.array(strip)) / 255)
+    font = ImageFont.load_default(letters)
+    extra = max(int(font.getlength(title)) + 4 * _MARGIN - column.shape[1], 0)
+    padding = 0, 0, extra // 2, extra - extra // 2, 0, height - len(column)
+    heading = Image.new("RGB", (column.shape[1] + extra, 3 * letters // 2), "white")
+    centre = heading.width / 2, heading.height / 2
+    ImageDraw.Draw(heading).text(centre, title, "black", font, anchor="mm")
+    lettered = srgb_to_linear(torch.from_numpy(np.array(heading)) / 255)
+    return torch.cat([lettered, F.pad(column, padding, value=1.0)])

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops.core import checks
@@ -13,8 +12,6 @@ from rastergrad.render.camera import Camera
 from rastergrad.render.lights import Surface, dot
 from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
 from rastergrad.render.point_cloud import PointCloud
-from rastergrad.render.point_renderer import PointRenderer
-from rastergrad.render.texture_renderer import TextureRenderer
 from rastergrad.scenes.files import ply
 from rastergrad.scenes.files.atomic import check_writable
 from rastergrad.scenes.files.errors import FileError, PathLike, blaming
@@ -24,6 +21,7 @@ from rastergrad.scenes.files.meshes import load_mesh_and_sources
 from rastergrad.scenes.files.points import load_points
 from rastergrad.scenes.fitting.streaming import Progress, quietly
 from rastergrad.scenes.photography import zoomed_to
+from rastergrad.scenes.scene import Scene
 
 MAX_SIZE = 8192
 MAX_PIXELS = 1 << 28  # in all frames
@@ -68,17 +66,16 @@ def render_file(
     if isinstance(drawn, PointCloud) and (drawn.features == DEFAULT_GREY).all():
         _color_by_height(drawn, outline, outline.new_tensor(up))
 
-    factor = 2 if size <= _SUPERSAMPLED else 1
-    bounds, canvas = bounding_box(outline), (factor * size, factor * size)
-    cameras = Camera.orbit(bounds, frames, size=canvas, elevation=elevation, azimuth=azimuth, up=up)
+    bounds, frame = bounding_box(outline), (size, size)
+    cameras = Camera.orbit(bounds, frames, size=frame, elevation=elevation, azimuth=azimuth, up=up)
     cameras = zoomed_to(cameras, outline, _FILL)
-    renderer = PointRenderer() if isinstance(drawn, PointCloud) else TextureRenderer(_headlight)
-    drawn.to(device)
+    scene = Scene(model=drawn, background=1.0).to(device)
+    supersample = 2 if size <= _SUPERSAMPLED else 1
 
-    def draw(frame: int) -> Tensor:  # [size, size, 3]
-        image = renderer(drawn, cameras[frame]).over(1.0)[0]
-        progress("Rendering", frame + 1, frames)
-        return F.avg_pool2d(image.movedim(2, 0), factor).movedim(0, 2).cpu()
+    def draw(view: int) -> Tensor:  # [size, size, 3]
+        image = scene.render(cameras[view], supersample=supersample, shader=_headlight)
+        progress("Rendering", view + 1, frames)
+        return image.color[0]
 
     if output.suffix.lower() == ".gif":
         write_gif(output, map(draw, range(frames)), seconds=TURN_SECONDS)

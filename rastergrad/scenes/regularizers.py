@@ -92,10 +92,8 @@ class _SmoothOffsets(nn.Module):
 
 def _face_edges(faces: Tensor) -> tuple[Tensor, Tensor]:
     """Both ends [6 F] of each face's edges, in both directions."""
-    following = faces.roll(-1, 1)
-    return torch.cat([faces, following]).flatten().long(), torch.cat(
-        [following, faces]
-    ).flatten().long()
+    corners, following = faces.flatten().long(), faces.roll(-1, 1).flatten().long()
+    return torch.cat([corners, following]), torch.cat([following, corners])
 
 
 def _pull_of_neighbours(values: Tensor, start: Tensor, end: Tensor) -> Tensor:

@@ -94,3 +94,30 @@ def test_spots_shape_from_a_sphere(data):
     overlap = float((found & truth).sum() / (found | truth).sum())
     print(f"IoU on unseen views: {overlap:.4f}")
     assert overlap >= 0.97
+
+
+@pytest.mark.slow
+def test_spots_texture_and_cameras_together(data):
+    cow = rg.load_mesh(data / "meshes/spot/spot_triangulated.obj").to(DEVICE)
+    truth, photos, masks = rg.photograph(cow, 12, 128).batch(128, like=cow.vertices)
+    scene, unseen = rg.Scene(cow=cow), rg.Camera.orbit(cow.bounds, 3, size=(192, 192), azimuth=100)
+    wanted = scene.render(unseen)
+    centre, extent = cow.bounds.mean(0), float(cow.bounds.diff(dim=0).norm())
+    cameras = truth.moved(0.06 * torch.randn(12, 3), 0.02 * extent * torch.randn(12, 3), centre)
+    cow.texture = rg.Texture.constant((0.3, 0.3, 0.3), size=(256, 256))
+    turn, shift = (torch.zeros(12, 3, device=DEVICE, requires_grad=True) for _ in range(2))
+
+    def loss():
+        image = scene.render(cameras.moved(turn, shift, centre))
+        return F.mse_loss(image.color, photos * masks) + F.mse_loss(image.alpha, masks)
+
+    def degrees_off():
+        rotations = (c.camera_from_world[:, :3, :3] for c in (cameras.moved(turn, shift), truth))
+        return 2 * (torch.sub(*rotations).detach().norm(dim=(1, 2)) / 8**0.5).asin().rad2deg()
+
+    assert degrees_off().mean() > 5
+    rates = {cow.texture.image: 0.02, turn: 0.005, shift: 0.002 * extent}
+    minimise(loss, [{"params": [tensor], "lr": rate} for tensor, rate in rates.items()], 200, 0.02)
+    print(f"degrees off: {degrees_off().mean():.2f} on average")
+    assert degrees_off().mean() < 0.2
+    assert rg.psnr(scene.render(unseen).color, wanted.color, wanted.alpha) > 30

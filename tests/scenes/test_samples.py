@@ -69,6 +69,7 @@ def test_a_montage_lays_panels_across_and_batches_down():
     assert heading.min() < 0.2
     assert torch.equal(left[[12, 36], 32], colors[:, 0, 0])
     assert right[[12, 36], 32].tolist() == [[0, 0, 0], [1, 1, 1]]
+    assert rg.montage({"A title that is wider than its image": colors}).shape[1] > 200
     with pytest.raises(ValueError, match=r"the panel 'Depth' must be .*, got \[2, 10, 30\]"):
         rg.montage({"Depth": torch.zeros(2, 10, 30)})
 
