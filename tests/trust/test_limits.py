@@ -35,6 +35,7 @@ LIMITS = {
     "cube's levels": (lambda: ops.cube_map([floats(6, 8192, 8192, 1)] * 6), 2**31 - 1),
     "anisotropy": (lambda: rg.Texture(floats(1, 1, 3), anisotropy=17), 16),
     "faces": (lambda: ops.rasterize(floats(2, 3, 4), integers(2**30, 3), SIZE), 2**31 - 1),
+    "joined faces": (lambda: ops.opposite_vertices(integers(2**28 + 1, 3)), 2**28),
     "packed faces": (lambda: dr.rasterize(None, CLIP, integers(2**24 + 1, 3), SIZE), 2**24),
     "points": (
         lambda: ops.splat_points(floats(2, 2**28 + 1, 4), 1.0, SIZE, floats(2**28 + 1, 1)),
