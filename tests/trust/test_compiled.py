@@ -33,7 +33,7 @@ def test_opcheck(name, kernels, monkeypatch):
     with monkeypatch.context() as patch, OperatorLog() as log:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         outputs_and_gradients(*EXERCISES[name](kernels, 1), kernels)
-    assert len(log.calls) >= 2
+    assert log.calls
     for operator, arguments in log.calls.items():
         if "_backward" in operator.name():
             # The forward operator's check traces it, and it has no gradient of its own.

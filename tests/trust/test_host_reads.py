@@ -1,6 +1,9 @@
 """No step reads a device's values, which is seen without a GPU: meta tensors have none to read."""
 
+from contextlib import nullcontext
+
 import pytest
+import torch
 from trust import calls
 
 from rastergrad import ops
@@ -12,6 +15,7 @@ from rastergrad.ops.core.registration import shapes_only
 def meta(kernels, monkeypatch):
     monkeypatch.setattr(shapes_only, "active", True)
     monkeypatch.setattr(checks, "index_range", lambda *_: None)  # as a `Mesh` is built
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     return "meta"
 
 
