@@ -121,7 +121,7 @@ def _pull(
     total = tl.zeros(paired.shape, tl.float32)
     for first in range(0, channels, 4):
         for k in tl.static_range(4):
-            offset, mask = (first + k) * stride, paired & (first + k < channels)
+            offset, mask = (first + k) * stride, tl.where(first + k < channels, paired, False)
             jump = alone.to(tl.float32)
             if image is not None:
                 jump = _load(image + here + offset, mask) - _load(image + there + offset, mask)

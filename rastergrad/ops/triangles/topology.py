@@ -8,7 +8,7 @@ from torch import Tensor
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.op import Op
 
-MAX_FACES = 2**28  # the kernels' table has at least six slots for each
+MAX_FACES = 2**28  # the kernels' table has six slots for each
 
 
 class Options(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, kernel, power_of_two
+from rastergrad.ops.core.launch import Pointer, kernel
 from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.core.row_blocks import block_programs, own_rows
 from rastergrad.ops.core.tiles import any_lane
@@ -16,18 +16,18 @@ ALL_BITS = tl.constexpr(2**31 - 1)
 
 def forward(options: Options, faces: Tensor) -> Tensors:
     corners = faces.numel()
-    slots = power_of_two(2 * corners)
+    slots = 2 * corners + 1
     # Each slot has an edge's two vertices, and its first and last corner.
     table = faces.new_zeros(slots, 4, dtype=torch.int32)
     result = faces.new_empty(faces.shape, dtype=torch.int32)
-    _enter_edges(block_programs(1, corners), result, table, faces, corners, slots - 1)
+    _enter_edges(block_programs(1, corners), result, table, faces, corners, slots)
     _read_partners(block_programs(1, corners), result, table, faces, corners)
     return (result,)
 
 
 @kernel
 def _enter_edges(
-    slots: Pointer, table: Pointer, faces: Pointer, corners: tl.int32, last_slot: tl.int32
+    slots: Pointer, table: Pointer, faces: Pointer, corners: tl.int32, slot_count: tl.int32
 ) -> None:
     corner, exists = own_rows(corners)
     # A compare-and-swap takes no mask, so spare lanes enter the last edge once more.
@@ -36,12 +36,12 @@ def _enter_edges(
     start, end = tl.load(face + (corner + 1) % 3), tl.load(face + (corner + 2) % 3)
     low, high = tl.minimum(start, end).to(tl.int64), tl.maximum(start, end).to(tl.int64)
     key = (low << 32 | high) + 1
-    slot = (low * 0x3C6EF35F + high * 0x5851F42D) * 0x2545F491 >> 24 & last_slot
+    slot = ((low * 0x3C6EF35F + high * 0x5851F42D) * 0x2545F491 >> 24 & ALL_BITS) % slot_count
     keys, searching = table.to(tl.pointer_type(tl.int64)), corners > 0
     while searching:
         found = tl.atomic_cas(keys + 2 * slot, tl.zeros_like(key), key, sem="relaxed")
         taken = (found != 0) & (found != key)
-        slot, searching = (slot + taken) & last_slot, any_lane(taken)
+        slot, searching = tl.where(slot + taken == slot_count, 0, slot + taken), any_lane(taken)
     tl.atomic_max(table + 4 * slot + 2, corner.to(tl.int32) ^ ALL_BITS, sem="relaxed")
     tl.atomic_max(table + 4 * slot + 3, corner.to(tl.int32), sem="relaxed")
     tl.store(slots + corner, slot, exists)
