@@ -66,7 +66,8 @@ def test_second_derivatives(exercise, kernels):
         def gradients(*inputs):
             outputs = function(*inputs)
             outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
-            loss = sum(o.nan_to_num(posinf=0).square().sum() for o in outputs if o is not None)
+            # Shifted, or the loss of unit vectors would be constant.
+            loss = sum((o.nan_to_num(posinf=0) + 1).square().sum() for o in outputs if o is not None)
             return torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
 
         return gradients
