@@ -132,7 +132,7 @@ def gather(
     """The filtered colour [N, C]; 0 in lanes that are not active."""
     color = tl.zeros([query.u.shape[0], lanes_for(PADDED)], tl.float32)
     texels += mipmaps.first_texel * PADDED
-    for coarser in tl.static_range(2 if SAMPLER.blend_levels else 1):
+    for coarser in range(2 if SAMPLER.blend_levels else 1):
         level, share = blended_level(mipmaps, query, coarser, SAMPLER)
         for index in range(most_taps(query, query.active & (share > 0), SAMPLER)):
             tap = place_tap(query, level, index, SAMPLER)
@@ -202,9 +202,9 @@ def query_vjp(
     )
     texels += mipmaps.first_texel * PADDED
     blended = footprints.between_levels(footprint.level, extent.last_level)
-    for coarser in tl.static_range(2 if SAMPLER.blend_levels else 1):
+    for coarser in range(2 if SAMPLER.blend_levels else 1):
         level, share = blended_level(mipmaps, query, coarser, SAMPLER)
-        live = query.active & blended if coarser else query.active
+        live = tl.where(coarser == 1, query.active & blended, query.active)
         for index in range(most_taps(query, live, SAMPLER)):
             tap = place_tap(query, level, index, SAMPLER)
             value, by_u, by_v = _tap_vjp(texels, level, tap, live, grad, SAMPLER, PADDED)
