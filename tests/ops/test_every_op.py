@@ -67,7 +67,9 @@ def test_second_derivatives(exercise, kernels):
             outputs = function(*inputs)
             outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
             # Shifted, or the loss of unit vectors would be constant.
-            loss = sum((o.nan_to_num(posinf=0) + 1).square().sum() for o in outputs if o is not None)
+            loss = sum(
+                (o.nan_to_num(posinf=0) + 1).square().sum() for o in outputs if o is not None
+            )
             return torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
 
         return gradients

@@ -130,7 +130,8 @@ def layout(
 ) -> tuple[int, tuple[float, ...], dict[str, Any]]:
     """The programs, scalars and constants of a kernel that looks up [B, H, W] pixels."""
     batch, height, width = pixels
-    warps = 1 if gathers and options.sampler.anisotropy > 1 else 2
+    # A tile takes as many taps as its longest footprint, but a larger one pools more for corners.
+    warps = 1 if options.sampler.anisotropy > 1 and (gathers or not options.moves) else 2
     programs, tile = tiling(batch, height, width, options.channels, warps=warps)
     scalars = batch_stride(texels), table.shape[-2] - 1, options.bias, height, width
     channels = {"CHANNELS": options.channels, "PADDED": texels.shape[2]}

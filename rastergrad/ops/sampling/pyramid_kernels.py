@@ -95,9 +95,7 @@ def _plan_for(given_sizes: Sizes, count: int, channels: int, planar: bool) -> Pl
             folds.append(
                 Launch(programs, given, (total, first_derived, finest, coarsest, last, bits))
             )
-    constants = (
-        _constants(channels, planar, warps) for warps in ((16, 16) if is_small else (8, 4))
-    )
+    constants = (_constants(channels, planar, warps) for warps in (8, 8 if is_small else 4))
     return Plan(total, first_derived, builds, folds[::-1], *constants)
 
 

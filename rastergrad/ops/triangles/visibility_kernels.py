@@ -26,7 +26,7 @@ WARP = tl.constexpr(32)
 LARGE_AREA = tl.constexpr(512)  # of the bounding box, in pixels
 HUGE_AREA = tl.constexpr(1 << 14)  # of the triangle, with its rows counted as wide as a patch
 LEAST_HUGE_SHARES = tl.constexpr(64)
-# A warp covers this patch of a queued triangle at a time; of a sliver, one that is narrower.
+# A warp covers this patch of a queued triangle at a time, unless that is thin or very wide.
 PATCH_ROWS, PATCH_COLUMNS = tl.constexpr(4), tl.constexpr(8)
 
 
@@ -326,7 +326,8 @@ def _draw_queued(
         face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index)
         box, _ = _box(canvas, face)
         thickness = tl.max(coverage.mean_width(face.a, face.b, face.c, box))
-        columns = tl.where(thickness < 1.5, 1, tl.where(thickness < 6, 2, PATCH_COLUMNS))
+        columns = tl.where(thickness < 6, 2, tl.where(thickness < 96, PATCH_COLUMNS, WARP))
+        columns = tl.where(thickness < 1.5, 1, columns)
         rows = WARP // columns
         down, row_step = share.to(tl.int32) * rows + lane // columns, stride.to(tl.int32) * rows
         _draw(canvas, face, box, down, row_step, lane % columns, columns, CULL, TIE)
