@@ -10,6 +10,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # loaded any later, its default arguments would keep the group alive
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import trange
 
@@ -61,6 +62,8 @@ for _ in trange(args.steps, disable=rank > 0):
     mesh.texture.image.data.clamp_(0, 1)
 
 after = score()
+# The group's threads end only when nothing holds it. Left running, they can abort the exit.
+del model
 dist.destroy_process_group()
 if rank == 0:
     print(f"PSNR on the photos of {ranks} ranks: {before:.2f} before, {after:.2f} after")
