@@ -45,8 +45,10 @@ class SurfaceImages:
 
     @cached_property
     def normal(self) -> Tensor:  # [B, H, W, 3]
+        # These two are cached, so they must not be made under `no_grad`.
+        flat_normals, to_camera = self.mesh.flat_normals, self.to_camera
         with torch.no_grad():
-            facing = self._interpolated(self.mesh.flat_normals), self.to_camera
+            facing = self._interpolated(flat_normals), to_camera
         return ops.unit_vectors(self._interpolated(self.mesh.normals), facing)
 
     @cached_property

@@ -108,6 +108,18 @@ def test_outlines_in_and_behind_glass_match_finite_differences(name):
     assert float(scale.grad) == pytest.approx((losses[1] - losses[0]) / 0.06, rel=0.06)
 
 
+@pytest.mark.parametrize("smooth", [True, False])
+def test_highlights_follow_the_shape_and_the_camera(smooth):
+    def color(vertices, eye):
+        glossy = Material(Texture.constant([0.5]), specular=1.0, shininess=4.0)
+        mesh = Mesh(vertices.clone(), torch.tensor([[0, 1, 2]]), materials=[glossy], smooth=smooth)
+        scene = Scene(mesh=mesh, lights=[rg.DirectionalLight((1, 2, 3))]).double()
+        return scene.render(Camera.look_at(eye, size=(3, 3))).color
+
+    inputs = torch.tensor([[-9, -9, 0.3], [9, -9, -0.5], [0, 9, 1]]), torch.tensor([0.0, 0, 3])
+    assert torch.autograd.gradcheck(color, [tensor.double().requires_grad_() for tensor in inputs])
+
+
 def test_poses_scale_then_turn_then_move():
     pose = Pose.from_axis_angle((0, 0, 1), 90, (1, 2, 3), scale=2.0)
     assert (pose.matrix @ torch.tensor([1.0, 0, 0, 1])).tolist() == pytest.approx(
