@@ -151,3 +151,15 @@ def test_forward_mode_is_not_dropped(taping):
     with torch.autograd.forward_ad.dual_level():
         moved = ops.transform_points(matrices, torch.autograd.forward_ad.make_dual(points, points))
         assert torch.equal(torch.autograd.forward_ad.unpack_dual(moved).tangent[0, :, :3], points)
+
+
+def test_backward_stays_out_of_arguments_that_take_no_gradient(taping):
+    (device, played), (clip, faces) = taping, soup(12, size=1.0)
+    clip, faces = clip.to(device).requires_grad_(), faces.to(device)
+    front = ops.rasterize(clip, faces, (7, 9))
+    front.barycentrics.sum().backward()  # which frees the graph behind its depth
+    layers = [ops.rasterize(clip, faces, (7, 9), near=front.depth) for _ in range(2)]
+    assert len(played) == 1
+    plain, taped = (torch.autograd.grad(layer.barycentrics.sum(), clip)[0] for layer in layers)
+    assert plain.any()
+    assert relative_error(taped, plain) < 1e-4

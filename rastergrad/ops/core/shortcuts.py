@@ -177,10 +177,14 @@ class _Shortcut:
         inputs = {recorder.slot(t): i for i, t in enumerate(call.inputs) if needed[i]}
         given = recorder.buffers[: recorder.given_count]
         self.sources = [(inputs.get(slot), tensor.shape) for slot, tensor in enumerate(given)]
+        # Autograd would walk the graph behind these, which may be freed, though they get nothing.
+        self.detached = [s for s, t in enumerate(given) if t.requires_grad and s not in inputs]
         self.backward_tapes: dict[tuple[Any, ...], tuple[Tape, Any] | None] = {}
 
     def call(self, tensors: list[Tensor]) -> Any:
         if self.is_differentiated:
+            for slot in self.detached:
+                tensors[slot] = tensors[slot].detach()
             return self.pack(_apply(self, *tensors))
         return self.pack(self.pick_results(self.tape.play(tensors)))
 
