@@ -45,6 +45,7 @@ def pretend_that_the_cpu_is_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(shortcuts, "_is_current", bool)
     monkeypatch.setattr(checks, "index_range", lambda *_: None)
     monkeypatch.setattr(tape, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
 
@@ -163,3 +164,10 @@ def test_backward_stays_out_of_arguments_that_take_no_gradient(taping):
     plain, taped = (torch.autograd.grad(layer.barycentrics.sum(), clip)[0] for layer in layers)
     assert plain.any()
     assert relative_error(taped, plain) < 1e-4
+
+
+def test_other_accelerators_need_no_cuda(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)  # as on MPS
+    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
+    points = torch.rand(5, 3)
+    assert torch.equal(ops.transform_points(torch.eye(4)[None], points)[0, :, :3], points)

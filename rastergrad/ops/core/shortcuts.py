@@ -84,8 +84,9 @@ def _is_watched() -> bool:
 
 
 def _is_current(tensors: Sequence[Tensor]) -> bool:
-    device = tensors[0].get_device() if tensors else -1
-    return device >= 0 and device == torch._C._cuda_getDevice()
+    if not tensors or not tensors[0].is_cuda:
+        return False
+    return tensors[0].get_device() == torch._C._cuda_getDevice()
 
 
 def _describe(values: Iterable[Any], features: list[Any], tensors: list[Tensor]) -> bool:
