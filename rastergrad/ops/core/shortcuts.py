@@ -84,8 +84,9 @@ def _is_watched() -> bool:
 
 
 def _is_current(tensors: Sequence[Tensor]) -> bool:
-    device = tensors[0].get_device() if tensors else -1
-    return device >= 0 and device == torch._C._cuda_getDevice()
+    if not tensors or not tensors[0].is_cuda:
+        return False
+    return tensors[0].get_device() == torch._C._cuda_getDevice()
 
 
 def _describe(values: Iterable[Any], features: list[Any], tensors: list[Tensor]) -> bool:
@@ -177,10 +178,14 @@ class _Shortcut:
         inputs = {recorder.slot(t): i for i, t in enumerate(call.inputs) if needed[i]}
         given = recorder.buffers[: recorder.given_count]
         self.sources = [(inputs.get(slot), tensor.shape) for slot, tensor in enumerate(given)]
+        # Autograd would walk the graph behind these, which may be freed, though they get nothing.
+        self.detached = [s for s, t in enumerate(given) if t.requires_grad and s not in inputs]
         self.backward_tapes: dict[tuple[Any, ...], tuple[Tape, Any] | None] = {}
 
     def call(self, tensors: list[Tensor]) -> Any:
         if self.is_differentiated:
+            for slot in self.detached:
+                tensors[slot] = tensors[slot].detach()
             return self.pack(_apply(self, *tensors))
         return self.pack(self.pick_results(self.tape.play(tensors)))
 
