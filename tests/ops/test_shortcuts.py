@@ -45,6 +45,7 @@ def pretend_that_the_cpu_is_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(shortcuts, "_is_current", bool)
     monkeypatch.setattr(checks, "index_range", lambda *_: None)
     monkeypatch.setattr(tape, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
 
@@ -151,3 +152,22 @@ def test_forward_mode_is_not_dropped(taping):
     with torch.autograd.forward_ad.dual_level():
         moved = ops.transform_points(matrices, torch.autograd.forward_ad.make_dual(points, points))
         assert torch.equal(torch.autograd.forward_ad.unpack_dual(moved).tangent[0, :, :3], points)
+
+
+def test_backward_stays_out_of_arguments_that_take_no_gradient(taping):
+    (device, played), (clip, faces) = taping, soup(12, size=1.0)
+    clip, faces = clip.to(device).requires_grad_(), faces.to(device)
+    front = ops.rasterize(clip, faces, (7, 9))
+    front.barycentrics.sum().backward()  # which frees the graph behind its depth
+    layers = [ops.rasterize(clip, faces, (7, 9), near=front.depth) for _ in range(2)]
+    assert len(played) == 1
+    plain, taped = (torch.autograd.grad(layer.barycentrics.sum(), clip)[0] for layer in layers)
+    assert plain.any()
+    assert relative_error(taped, plain) < 1e-4
+
+
+def test_other_accelerators_need_no_cuda(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)  # as on MPS
+    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
+    points = torch.rand(5, 3)
+    assert torch.equal(ops.transform_points(torch.eye(4)[None], points)[0, :, :3], points)
