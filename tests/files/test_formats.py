@@ -173,10 +173,11 @@ def test_points_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"), [("a.obj", TRIANGLE + "f 1/1 2/2 3/3\n"), ("a.ply", PLY), ("a.gltf", gltf())]
 )
-def test_bom_crlf_and_letter_case_change_nothing(tmp_path, name, text):
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_bom_line_ends_and_letter_case_change_nothing(tmp_path, name, text, ending):
     clean = rg.load_mesh(write(tmp_path / name, text))
     other = rg.load_mesh(
-        write(tmp_path / "x" / name.upper(), "\ufeff" + text.replace("\n", "\r\n"))
+        write(tmp_path / "x" / name.upper(), "\ufeff" + text.replace("\n", ending))
     )
     assert len(clean.faces) == 1
     torch.testing.assert_close(other.state_dict(), clean.state_dict())

@@ -9,7 +9,8 @@ from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_cap
 
 import rastergrad as rg
 from rastergrad.render.camera import rigid_transform
-from rastergrad.scenes.fitting import observations
+from rastergrad.scenes.fitting import detail, observations
+from rastergrad.scenes.fitting.streaming import Ranks
 
 TRUTH = sphere(pattern())
 
@@ -75,11 +76,33 @@ def test_slightly_wrong_poses_stay_sharp():
     )
     photos = photograph(truth, views)
 
-    def detail(poses):
+    def energy(poses):
         mesh = fit(truth, poses, photos, size=256).mesh
         return mesh.texture.image[80:176].diff(dim=1).square().mean()
 
-    assert detail(wrong) > 0.85 * detail(views)
+    assert energy(wrong) > 0.85 * energy(views)
+
+
+def test_detail_near_the_size_of_a_pixel_survives():
+    truth, views = sphere(pattern(96)), cameras(6, 256)
+    result = fit(sphere(), views, photograph(truth, views), size=None)
+    assert psnr(result.mesh, truth, 256) > 36.8  # a plain mean of the photos gives 35.8
+
+
+@pytest.mark.parametrize("disagreement", [0.0, 0.1])
+def test_grain_is_kept_as_far_as_photos_bear_it_out(disagreement):
+    truth, band = 0.1 * torch.randn(4000), torch.zeros(4000, 4)
+    consensus = detail.Consensus(4000, band.device)
+    for count in 4000, *[2000] * 7:  # half of the texels are in one photo only
+        grain = truth[:count] + disagreement * torch.randn(count)
+        shares = torch.stack([grain, grain, grain, torch.ones(count)], 1)
+        consensus.add(torch.arange(count), shares, grain)
+        band[:count] += shares
+    mean = band[:, 0] / band[:, 3]
+    kept = mean - consensus.excess(band, Ranks())[:, 0]
+    errors = [(values - truth)[2000:].square().mean() for values in (kept, mean)]
+    assert errors[0] <= 0.8 * errors[1] + 1e-10
+    torch.testing.assert_close(kept[:2000], mean[:2000], atol=1e-6, rtol=0.05)
 
 
 def test_background_bleed(device):
@@ -225,7 +248,7 @@ def test_bad_options(shoot, option, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("banana", 26.0), ("buddha", 22.5)])
+@pytest.mark.parametrize(("name", "least"), [("banana", 26.4), ("buddha", 23.3)])
 def test_real_captures(data, name, least):
     folder = data / "captures" / name
     assert rg.fit_texture(folder / "mesh.ply", folder, hold_out=4).psnr(held_out=True) > least

@@ -52,7 +52,7 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
     data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     if data[:3].lower() != b"ply":
         raise ValueError("not a PLY file")
-    end = re.search(rb"^end_header[ \t]*\r?(\n|\Z)", data, re.MULTILINE)
+    end = re.search(rb"[\r\n]end_header[ \t]*(\r?\n|\r|\Z)", data)
     if end is None:
         raise ValueError("truncated: the header has no end")
     lines = data[: end.start()].decode(errors="surrogateescape").splitlines()

@@ -13,10 +13,10 @@ _CELLS, _OUTLIER_CELLS = 48, 192
 # Shading is estimated from coarse to fine, each scale standing in where the next has no overlap.
 _SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
 # All photos move at once, so full steps would swing past each other.
-_GAIN_STEP = 0.7
+_GAIN_STEP, _WARP_STEP = 0.7, 0.5
 _DARK = 0.3  # below this a colour says less and less about exposure
 # What is left of shading and warps after each pass. They must not carry the texture away.
-_SHADING_KEPT, _WARP_KEPT = 0.9, 0.8
+_KEPT = 0.9
 _WARP_DAMPING = 0.05
 _OUTLIER_SCALE = 3.0  # times the typical error
 
@@ -59,9 +59,7 @@ class Correction:
                 local = planes.blur(planes.shrink(sums[:6], planes.size_within(cells, count)))
                 excess, leverage = planes.stretch(local, cells).split(3)
                 step = (excess + prior * step) / (leverage + prior)
-            self.shading = _SHADING_KEPT * self.shading + _GAIN_STEP * (step - overall).clamp(
-                -0.5, 0.5
-            )
+            self.shading = _KEPT * self.shading + _GAIN_STEP * (step - overall).clamp(-0.5, 0.5)
 
     def update_warp(
         self, photo: Tensor, render: Tensor, residual: Tensor, weight: Tensor, nearness: Tensor
@@ -92,7 +90,7 @@ class Correction:
         pixels = (torch.linalg.solve_ex(normal, -gradient).result.view(2, -1, 1) * basis).sum(1)
         across, down = pixels.clamp(-2, 2).view(2, *cells)
         step = torch.stack([across * (2 / photo.shape[2]), down * (2 / photo.shape[1])])
-        self.warp = self.warp * _WARP_KEPT + step
+        self.warp = _KEPT * self.warp + _WARP_STEP * step
 
 
 def cell_grid(size: tuple[int, int], cells: int = _CELLS) -> tuple[int, int]:

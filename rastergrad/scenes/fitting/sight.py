@@ -15,7 +15,7 @@ from rastergrad.scenes.fitting import planes
 # A bend in the depth image of more than this many pixel widths is an occluding edge.
 _EDGE_STEP = 10.0
 # Photos are trusted fully from this share of their longer side away from any edge.
-_FEATHER = 0.005
+_FEATHER = 0.003
 # The back of an open surface is seldom what a photo shows, but windings can be wrong too.
 _BACK_TRUST = 0.05
 _OPAQUE = 0.95

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.scenes.files.views import View, resample
-from rastergrad.scenes.fitting import corrections, planes
+from rastergrad.scenes.fitting import corrections, detail, planes
 from rastergrad.scenes.fitting.atlas import Atlas
 from rastergrad.scenes.fitting.corrections import Correction
 from rastergrad.scenes.fitting.observations import Observation, Observations
@@ -45,6 +45,8 @@ _LARGE_TEXTURE = 4096
 _HALF_SEEN = 2e-3
 _DAMPING = 0.5
 _LEAST_NOISE = 0.01
+# A stage's photos show detail that the texture lacks so far, and that is no sign of an intruder.
+_NOISE_GROWTH = 1.5
 
 
 class Solver:
@@ -97,20 +99,27 @@ class Solver:
         """The stage's passes. Yields after each view."""
         texels = observations.texels
         colors = texels.values(self.texture[..., :3])
+        self._noise *= _NOISE_GROWTH
         for passes_left in reversed(range(stage.passes)):
+            last = stage is STAGES[-1] and not passes_left
+            consensus = detail.Consensus(len(colors), colors.device) if last else None
             pyramid, errors = ops.mip_pyramid(self.texture), []
             sums = colors.new_zeros(len(colors), 2, 4)  # each band's weighted residual, and weight
             for observation, correction in zip(observations, self.corrections, strict=True):
-                bands, error = self._compare(observation, correction, pyramid, stage)
+                bands, error = self._compare(observation, correction, pyramid, stage, last)
                 shares = resample(bands, observation.places).T.contiguous()
-                sums.view(-1, 8).index_add_(0, observation.texels, shares)
+                sums.view(-1, 8).index_add_(0, observation.texels, shares[:, :8])
+                if consensus:
+                    consensus.add(observation.texels, shares[:, 4:8], shares[:, 8])
                 errors.append(error)
                 yield
             self.ranks.add_up(sums)
             step = (sums[..., :3] / (sums[..., 3:] + planes.TINY)).sum(1)
+            if consensus:
+                step -= consensus.excess(sums[:, 1], self.ranks)
             colors = self._levelled((colors + step).clamp(min=0), errors)
             weight = sums[:, 0, 3:].clone()
-            del pyramid, sums, step
+            del pyramid, sums, step, consensus
             # After the first pass too, or the starting grey would show in the next renders.
             if not passes_left or not self._passes:
                 colors = smoothed(texels, colors, weight / (weight + _HALF_SEEN))
@@ -124,9 +133,17 @@ class Solver:
             self._passes += 1
 
     def _compare(
-        self, observation: Observation, correction: Correction, texture: ops.Pyramid, stage: Stage
+        self,
+        observation: Observation,
+        correction: Correction,
+        texture: ops.Pyramid,
+        stage: Stage,
+        last: bool,
     ) -> tuple[Tensor, Tensor]:
-        """Updates the correction. Gives the residual's weighted bands [8, H, W], and its size."""
+        """Updates the correction. Gives the residual's weighted bands [8, H, W], and its size.
+
+        In the `last` pass, the photo's grain follows as a ninth plane.
+        """
         rendered, (warped, weight) = observation.render(texture), observation.photo(correction.warp)
         render, photo = rendered[:3], correction.exposed(warped)
         trusted, error = corrections.inliers(photo - render, weight, self._noise)
@@ -138,14 +155,20 @@ class Solver:
             shade = self._passes >= _PASSES_BEFORE_SHADING
             correction.update_gain(photo, render, inner, foreign, shade=shade)
             photo = correction.exposed(warped)
+        grain = []
+        if last:
+            used = (weight > 0).float()
+            photo = detail.sharpened(photo, used)
+            grain = [detail.grain(photo, used)]
         residual = photo - render
         cells = corrections.cell_grid(observation.size, _LOW_BAND_CELLS)
         low = planes.local_mean(residual, weight, cells)
         high = residual - low
-        if self._passes:
+        if self._passes and not last:
             correction.update_warp(photo, render, high, inner, observation.nearness)
-        detail = weight * observation.density**stage.preference
-        return torch.cat([low * weight, weight[None], high * detail, detail[None]]), error
+        preferred = weight * observation.density**stage.preference
+        bands = [low * weight, weight[None], high * preferred, preferred[None], *grain]
+        return torch.cat(bands), error
 
     def _levelled(self, colors: Tensor, errors: list[Tensor]) -> Tensor:
         """Takes the noise from `errors`, and gives `colors` [N, 3] the median photo's exposure."""
