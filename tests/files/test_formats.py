@@ -223,6 +223,12 @@ def test_gltf_texture_transform_and_mirrored_node(tmp_path):
     assert mesh.faces.tolist() == [[2, 1, 0]]
 
 
+def test_gltf_integers_may_have_a_decimal_point(tmp_path):
+    texts = gltf(), json.dumps(json.loads(gltf(), parse_int=float))
+    meshes = (rg.load_mesh(write(tmp_path / "a.gltf", text)) for text in texts)
+    torch.testing.assert_close(*(mesh.state_dict() for mesh in meshes))
+
+
 BINARY_PLY = PLY_HEADER.replace("ascii", "binary_little_endian").encode() + bytes(36)
 BAD_MESHES = {
     "empty.obj": ("", "no faces"),

@@ -32,7 +32,7 @@ class Document:
         data, self.references = path.read_bytes(), references
         text, self._blob = _unpack_glb(data) if data[:4] == b"glTF" else (data, b"")
         try:
-            self.root: Json = json.loads(text)
+            self.root: Json = json.loads(text, parse_float=_number)
         except ValueError as error:
             raise ValueError(f"truncated, or not glTF ({error})") from None
         if not self.root["asset"]["version"].startswith("2."):
@@ -117,6 +117,12 @@ def _unpack_glb(data: bytes) -> tuple[bytes, bytes]:
     if length > len(data):
         raise ValueError(f"truncated: it has {len(data)} of its {length} bytes")
     return data[20 : 20 + text_length], data[28 + text_length : length]
+
+
+def _number(text: str) -> float:
+    """glTF allows a count or an index to be written as 3.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _embedded(uri: str) -> bytes:
