@@ -1,6 +1,6 @@
 """Tensors in, tensors out. Each op runs as Triton kernels on CUDA and as PyTorch code elsewhere."""
 
-from rastergrad.ops.core.op import use_schedule
+from rastergrad.ops.core.schedules import use_schedule
 from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
@@ -11,14 +11,18 @@ from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import Pyramid, mip_pyramid
 from rastergrad.ops.sampling.sampler import Sampler
 from rastergrad.ops.sampling.texture_array import TextureArray, texture_array
+from rastergrad.ops.shading.directions import unit_vectors
+from rastergrad.ops.shading.reflection import blinn_phong
 from rastergrad.ops.sparse.convolution import sparse_conv
 from rastergrad.ops.sparse.neighbours import NeighbourMap, neighbour_map
 from rastergrad.ops.sparse.tensor import SparseConvTensor
 from rastergrad.ops.sparse.voxels import Voxelization, voxelize
+from rastergrad.ops.transforms.placement import place_points
 from rastergrad.ops.transforms.transform import transform_points
 from rastergrad.ops.triangles.antialiasing import antialias
 from rastergrad.ops.triangles.fragments import Fragments
 from rastergrad.ops.triangles.interpolation import interpolate, interpolate_with_derivatives
+from rastergrad.ops.triangles.normals import face_normals, vertex_normals
 from rastergrad.ops.triangles.rasterization import rasterize
 from rastergrad.ops.triangles.silhouettes import with_silhouette_gradients
 from rastergrad.ops.triangles.textured import TexturedImage, rasterize_textured
@@ -37,14 +41,17 @@ __all__ = [
     "TexturedImage",
     "Voxelization",
     "antialias",
+    "blinn_phong",
     "composite",
     "cube_map",
+    "face_normals",
     "grid_sample",
     "interpolate",
     "interpolate_with_derivatives",
     "mip_pyramid",
     "neighbour_map",
     "opposite_vertices",
+    "place_points",
     "point_spacing",
     "rasterize",
     "rasterize_points",
@@ -55,7 +62,9 @@ __all__ = [
     "splat_points",
     "texture_array",
     "transform_points",
+    "unit_vectors",
     "use_schedule",
+    "vertex_normals",
     "voxelize",
     "with_silhouette_gradients",
 ]

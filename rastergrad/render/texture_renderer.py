@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops.core import checks
+from rastergrad.ops.core.upload import is_capturing
 from rastergrad.ops.triangles.fragments import just_behind
 from rastergrad.ops.triangles.visibility import Cull
 from rastergrad.render.camera import Camera
@@ -38,7 +39,7 @@ class TextureRenderer(nn.Module):
         self.shader, self.supersample, self.layers = shader, supersample, layers
 
     def forward(self, mesh: Mesh, cameras: Camera, *, normals: bool = False) -> Rendering:
-        merged = MergedMesh([mesh], [mesh.vertices])
+        merged = MergedMesh([mesh], mesh.vertices)
         options = DrawOptions(self.shader, self.layers, self.supersample, normals)
         cameras = drawing_cameras(cameras, options, merged.faces.device, merged.batched)
         return draw_mesh(merged, cameras, options)
@@ -92,6 +93,8 @@ def _peel(
 ) -> Iterator[_Peeled]:
     near: float | Tensor
     (near, far), near_face, cull = cameras.depth_bounds, None, _cull(mesh)
+    if mesh.is_translucent and options.layers is None and is_capturing(clip.device):
+        raise ValueError("render: in a CUDA graph, materials with an opacity need layers, got None")
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
@@ -105,10 +108,11 @@ def _peel(
         images, shows_through = SurfaceImages(mesh, fragments, cameras), None
         if mesh.is_translucent:
             # Behind an opacity of 1 nothing shows, but that opacity's gradient depends on it.
-            has_opacity = mesh.by_material([m.opacity is not None for m in mesh.materials])
-            goes_on = images.per_pixel(has_opacity) > 0
+            has_opacity, goes_on = [m.opacity is not None for m in mesh.materials], images.mask
+            if not all(has_opacity):
+                goes_on = images.per_pixel(mesh.by_material(has_opacity)) > 0
             if not images.alpha.requires_grad:
-                goes_on &= images.alpha[..., 0] < 1
+                goes_on = goes_on & (images.alpha[..., 0] < 1)
             if options.layers is not None or goes_on.any():
                 shows_through = fragments.depth.detach().where(goes_on, torch.inf)
         yield _Peeled(_shaded(images, options), fragments.face, fragments.depth, shows_through)
@@ -156,7 +160,7 @@ def _shaded(images: SurfaceImages, options: DrawOptions) -> Layer:
     if options.shader is not None:
         color = options.shader(images.surface())
         checks.floating("render", "the shader's result", color, (*fragments.face.shape, "C"))
-        color = color.where(fragments.mask[..., None], 0.0)
+        color = color.where(images.mask[..., None], 0.0)
     depth = images.cameras.view_depth(fragments.depth)[..., None]
     if mesh.is_translucent:
         color, depth = color * images.alpha, depth * images.alpha

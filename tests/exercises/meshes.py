@@ -2,6 +2,8 @@ import torch
 from harness import soup
 
 from rastergrad import ops
+from rastergrad.ops.transforms import rays, transform
+from rastergrad.ops.transforms.lenses import Frustum
 
 
 def rasterize(device, scale):
@@ -31,6 +33,10 @@ def sample_texture(device, scale):
     return ops.sample_texture, [torch.rand(4 * scale, 6, 3), *query]
 
 
+def sample_in_place(device, scale):
+    return ops.sample_texture, [torch.rand(4 * scale, 6, 4), torch.rand(1, 2 * scale, 7, 2)]
+
+
 def rasterize_textured(device, scale):
     clip, faces = soup(3 * scale, size=1.0)
     faces = faces.to(device)
@@ -43,6 +49,46 @@ def rasterize_textured(device, scale):
 
 def transform_points(device, scale):
     return ops.transform_points, [torch.randn(2, 4, 4), torch.randn(5 * scale, 3)]
+
+
+def project_points(device, scale):
+    def call(matrices, points, focal, center):
+        return transform.project_points(matrices, points, focal, center, Frustum(5, 9, -0.1), True)
+
+    return call, [
+        torch.randn(2, 4, 4),
+        torch.randn(5 * scale, 3),
+        torch.rand(1, 2),
+        torch.rand(2, 2),
+    ]
+
+
+def pixel_rays(device, scale):
+    pose, lens = torch.eye(4) + 0.2 * torch.randn(2, 4, 4), 3 + torch.rand(2, 2, 2)
+    pose, focal, center = (tensor.to(device) for tensor in (pose, *lens))
+
+    def call(factor):  # cameras that need a gradient take the portable code
+        return [factor * r for r in rays.pixel_rays(pose, focal, center, (3 * scale, 5), True)]
+
+    return call, [torch.rand(1)]
+
+
+def place_points(device, scale):
+    owners = torch.randint(3, (40 * scale,)).sort().values.to(device)
+    poses = torch.randn(3, 4), torch.randn(3, 3), torch.rand(3)
+    return lambda *inputs: ops.place_points(*inputs, owners), [
+        torch.randn(2, 40 * scale, 3),
+        *poses,
+    ]
+
+
+def normals(device, scale):
+    faces = torch.rand(9 * scale, 6 * scale).argsort()[:, :3].contiguous().to(device)
+
+    def call(vertices):
+        return ops.face_normals(vertices, faces), ops.vertex_normals(vertices, faces)
+
+    return call, [torch.randn(2, 6 * scale, 3)]
 
 
 def sample_cube(device, scale):
@@ -80,9 +126,14 @@ EXERCISES = [
     rasterize,
     interpolate,
     sample_texture,
+    sample_in_place,
     sample_cube,
     rasterize_textured,
     with_silhouette_gradients,
     antialias,
     transform_points,
+    project_points,
+    pixel_rays,
+    place_points,
+    normals,
 ]

@@ -1,18 +1,23 @@
 """PyTorch3D's batch of point clouds."""
 
 from collections.abc import Callable, Sequence
-from functools import partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rastergrad.compat.pytorch3d.transforms import Device
+from rastergrad.compat.pytorch3d.transforms import Device, as_floats
 from rastergrad.ops.core import checks
 from rastergrad.ops.core.chunks import expand_runs
+from rastergrad.ops.core.upload import upload
 
 Batch = Tensor | Sequence[Tensor]  # padded [N, P, C], or N of [P_n, C]
+
+
+def _for_field(method: Callable[[Any, str], Any], name: str) -> Callable[[Any], Any]:
+    """As `functools.partialmethod`, which `torch.compile` cannot trace."""
+    return lambda self: method(self, name)
 
 
 class Pointclouds:
@@ -75,15 +80,15 @@ class Pointclouds:
             return self._padded(name).flatten(0, 1)
         return torch.cat(self._list(name))
 
-    points_list = partialmethod(_list, "points")
-    points_padded = partialmethod(_padded, "points")
-    points_packed = partialmethod(_packed, "points")
-    normals_list = partialmethod(_list, "normals")
-    normals_padded = partialmethod(_padded, "normals")
-    normals_packed = partialmethod(_packed, "normals")
-    features_list = partialmethod(_list, "features")
-    features_padded = partialmethod(_padded, "features")
-    features_packed = partialmethod(_packed, "features")
+    points_list = _for_field(_list, "points")
+    points_padded = _for_field(_padded, "points")
+    points_packed = _for_field(_packed, "points")
+    normals_list = _for_field(_list, "normals")
+    normals_padded = _for_field(_padded, "normals")
+    normals_packed = _for_field(_packed, "normals")
+    features_list = _for_field(_list, "features")
+    features_padded = _for_field(_padded, "features")
+    features_packed = _for_field(_packed, "features")
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -92,17 +97,17 @@ class Pointclouds:
         return self._most == 0
 
     def num_points_per_cloud(self) -> Tensor:
-        return torch.tensor(self._counts, dtype=torch.int64).to(self.device, non_blocking=True)
+        return upload(torch.tensor(self._counts, dtype=torch.int64), self.device)
 
     def cloud_to_packed_first_idx(self) -> Tensor:
         counts = self.num_points_per_cloud()
         return counts.cumsum(0) - counts
 
     def packed_to_cloud_idx(self) -> Tensor:
-        return expand_runs(self.num_points_per_cloud())[0]
+        return expand_runs(self.num_points_per_cloud(), sum(self._counts))[0]
 
     def padded_to_packed_idx(self) -> Tensor:
-        cloud, place = expand_runs(self.num_points_per_cloud())
+        cloud, place = expand_runs(self.num_points_per_cloud(), sum(self._counts))
         return cloud * self._most + place
 
     def get_cloud(self, index: int) -> tuple[Tensor | None, ...]:
@@ -169,7 +174,7 @@ class Pointclouds:
         return self
 
     def scale_(self, scale: float | Tensor) -> "Pointclouds":
-        factors = torch.as_tensor(scale, device=self.device).expand(len(self))
+        factors = as_floats(scale, self.device).expand(len(self))
         self._set("points", [c * f for c, f in zip(self.points_list(), factors, strict=True)])
         return self
 

@@ -1,41 +1,24 @@
 """The one way to define an op: a portable function, and a module of kernels that does the same."""
 
 import importlib
+import importlib.util
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks, registration
+from rastergrad.ops.core import registration
+from rastergrad.ops.core.schedules import is_transformed, schedule
+from rastergrad.ops.core.shortcuts import OpCall, quick_apply, shortcut
+from rastergrad.ops.core.tape import recording
 
 Options = TypeVar("Options", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
-Schedule = Literal["auto", "portable", "kernels"]
 
-_schedule: Schedule = "auto"
-
-
-@contextmanager
-def use_schedule(schedule: Schedule) -> Iterator[None]:
-    """Force one schedule in this process. By default kernels run on CUDA, except in float64.
-
-    "kernels" on CPU tensors needs `TRITON_INTERPRET=1`.
-    """
-    global _schedule
-    checks.choice("use_schedule", "schedule", schedule, Schedule)
-    previous, _schedule = _schedule, schedule
-    try:
-        yield
-    finally:
-        _schedule = previous
-
-
-def schedule_is_forced() -> bool:
-    return _schedule != "auto"
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 class Op(Generic[Options]):
@@ -48,11 +31,12 @@ class Op(Generic[Options]):
     - The module named `kernels`, imported on first use. It has `forward(options, *inputs) ->
       outputs`, and `backward(options, needed, inputs, kept, grads) -> input gradients`, whose
       trailing Nones may be left out. Both get contiguous tensors. `kept` are the outputs at the
-      positions `keeps`; `forward` may append outputs for that use alone. `grads` has None for
-      each output that the loss did not use.
+      positions `keeps`, and then so many `extras` that `forward` appends for that use alone.
+      `grads` has None for each output that the loss did not use.
 
     If the input at `linear_in` is the only one that needs a gradient, it is not kept alive:
-    `backward` gets a stand-in of its shape and dtype.
+    `backward` gets a stand-in of its shape and dtype. Without `has_backward`, calls that need a
+    gradient are portable.
     """
 
     def __init__(
@@ -63,31 +47,46 @@ class Op(Generic[Options]):
         kernels: str,
         *,
         keeps: tuple[int, ...] = (),
+        extras: int = 0,
         linear_in: int | None = None,
+        has_backward: bool = True,
     ) -> None:
         self.name, self.portable, self.kernels_name = name, portable, kernels
-        self.keeps, self.linear_in = keeps, linear_in
-        self.operator = registration.register(self, options)
+        self.keeps, self.extras = (*keeps, *range(-extras, 0)), extras
+        self.linear_in, self.has_backward = linear_in, has_backward
+        registration.unregistered[name] = self, options
+        self.run_kernels = shortcut(self._run_kernels)
 
     def __call__(self, options: Options, *inputs: Tensor | None) -> Any:
         present = [tensor for tensor in inputs if tensor is not None]
-        device, in_float64, differentiated = present[0].device, False, False
+        device, in_float64 = present[0].device, False
         for tensor in present:
             if tensor.device != device:
                 raise ValueError(
                     f"{self.name}: tensors must be on one device, got {device} and {tensor.device}"
                 )
             in_float64 |= tensor.dtype == torch.float64
-            differentiated |= tensor.requires_grad
-        on_kernels = _schedule == "kernels" or (_schedule == "auto" and device.type == "cuda")
-        if in_float64 or not on_kernels or torch._C._are_functorch_transforms_active():
+        chosen = schedule() if self.has_backward or not _differentiated(inputs) else "portable"
+        portable = (
+            in_float64 or chosen == "portable" or (chosen == "auto" and device.type != "cuda")
+        )
+        if torch.compiler.is_compiling() and not is_transformed():
+            # The kernels' host code states the shapes of the results, in float32.
+            if in_float64 or not _HAS_TRITON:
+                return torch.compiler.disable(self.run_portable)(options, inputs)
+            return registration.call(self.name, portable, options, _contiguous(inputs))
+        if portable:
             return self.run_portable(options, inputs)
-        dense = _contiguous(inputs)
-        if torch.compiler.is_compiling():
-            return registration.call(self.operator, options, dense)
-        if differentiated and torch.is_grad_enabled():
-            return _apply(self, options, *dense)
-        return self.kernels.forward(options, *dense)
+        return self.run_kernels(options, *_contiguous(inputs))
+
+    def _run_kernels(self, options: Options, *inputs: Tensor | None) -> Any:
+        if _differentiated(inputs):
+            outputs = _apply(self, options, *inputs)
+        else:
+            outputs = self.kernels.forward(options, *inputs)
+        if recording.recorder is not None:
+            recording.recorder.op_calls.append(OpCall(self, options, inputs, outputs))
+        return outputs
 
     @cached_property
     def kernels(self) -> Any:
@@ -108,18 +107,30 @@ class Op(Generic[Options]):
         with torch.autocast(inputs[0].device.type, enabled=False):
             return self.portable(options, *inputs)
 
+    def to_keep(
+        self, needed: Sequence[bool], inputs: Tensors, outputs: Tensors
+    ) -> tuple[Tensors, Any]:
+        """The tensors that backward needs, and what it must know of an input that it does not."""
+        saved = [*inputs, *(outputs[position] for position in self.keeps)]
+        if self.linear_in is None or not needed[self.linear_in] or sum(needed) > 1:
+            return saved, None
+        linear, saved[self.linear_in] = saved[self.linear_in], None
+        assert linear is not None
+        return saved, (linear.shape, linear.dtype, linear.device)
+
     def remember(
         self, ctx: Any, options: Options, needed: Sequence[bool], inputs: Tensors, outputs: Tensors
     ) -> None:
         """Store in an autograd context what `differentiate` needs."""
-        ctx.op, ctx.options, ctx.needed, ctx.stand_in = self, options, tuple(needed), None
-        saved = [*inputs, *(outputs[position] for position in self.keeps)]
-        if self.linear_in is not None and needed[self.linear_in] and sum(needed) == 1:
-            linear, saved[self.linear_in] = saved[self.linear_in], None
-            assert linear is not None
-            ctx.stand_in = linear.shape, linear.dtype, linear.device
+        ctx.op, ctx.options, ctx.needed = self, options, tuple(needed)
+        saved, ctx.stand_in = self.to_keep(needed, inputs, outputs)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
+
+    def differentiate(self, ctx: Any, grads: Tensors) -> Tensors:
+        if torch.is_grad_enabled() or all(grad is None for grad in grads):
+            return self.differentiate_portable(ctx, grads)
+        return self.run_backward(ctx.options, ctx.needed, *self.recall(ctx), grads)
 
     def recall(self, ctx: Any) -> tuple[Tensors, Tensors]:
         """The inputs and the kept outputs."""
@@ -154,16 +165,25 @@ class Op(Generic[Options]):
                 inputs[position] = tensor.view_as(tensor)
             else:
                 inputs[position] = torch.zeros_like(tensor, requires_grad=True)
-        pairs = zip(self.run_portable(ctx.options, inputs), grads, strict=False)
+        return self.portable_gradients(ctx.options, ctx.needed, inputs, grads, True)
+
+    def portable_gradients(
+        self, options: Options, needed: Sequence[bool], inputs: Tensors, grads: Tensors, graph: bool
+    ) -> Tensors:
+        pairs = zip(self.run_portable(options, inputs), grads, strict=False)
         used = [(o, g) for o, g in pairs if o is not None and g is not None and o.requires_grad]
         if not used:
             return [None] * len(inputs)
         outputs, upstream = zip(*used, strict=True)
-        wanted = [t for t, need in zip(inputs, ctx.needed, strict=True) if need and t is not None]
+        wanted = [t for t, need in zip(inputs, needed, strict=True) if need and t is not None]
         found = iter(
-            torch.autograd.grad(outputs, wanted, upstream, create_graph=True, allow_unused=True)
+            torch.autograd.grad(outputs, wanted, upstream, create_graph=graph, allow_unused=True)
         )
-        return [next(found) if need else None for need in ctx.needed]
+        return [next(found) if need else None for need in needed]
+
+
+def _differentiated(inputs: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
 def _contiguous(tensors: Tensors) -> Tensors:
@@ -181,11 +201,7 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        op = ctx.op
-        if torch.is_grad_enabled() or all(grad is None for grad in grads):
-            return None, None, *op.differentiate_portable(ctx, grads)
-        return None, None, *op.run_backward(ctx.options, ctx.needed, *op.recall(ctx), grads)
+        return None, None, *ctx.op.differentiate(ctx, grads)
 
 
-# `Function.apply` without its Python preamble, which serves only `torch.func`.
-_apply = super(torch.autograd.Function, _KernelFunction).apply
+_apply = quick_apply(_KernelFunction)

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     column: tl.tensor  # [N]
     index: tl.tensor  # [N] int64, into the flattened [B, H, W]
     inside: tl.tensor  # [N] false past the image's edge
+    height: tl.tensor  # [] of the image
+    width: tl.tensor
 
 
 class Tiling(NamedTuple):
@@ -32,18 +34,21 @@ class Tiling(NamedTuple):
 
 
 def tiling(
-    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1
+    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1, warps: int = 2
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the constants for `pixel_tile`.
 
     Many `channels` make tiles smaller. A kernel that does little but wait for memory is faster with
-    several pixels `per_lane`.
+    several pixels `per_lane`, and one whose loops run to the tile's longest lane with one warp.
     """
     lanes = power_of_two(channels)
-    pixels = max(min(TILE_PIXELS * per_lane, 16 * TILE_PIXELS // lanes), 8)
+    pixels = max(min(TILE_PIXELS * per_lane * warps // 2, 16 * TILE_PIXELS // lanes), 8)
     columns = pixels if height == 1 else min(TILE_WIDTH * per_lane, pixels)
     programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
-    return programs, {"TILE": Tiling(pixels, columns), "num_warps": 2 if lanes <= 256 else 8}
+    return programs, {
+        "TILE": Tiling(pixels, columns),
+        "num_warps": warps if lanes <= 16 else 2 if lanes <= 256 else 8,
+    }
 
 
 @triton.jit
@@ -54,8 +59,8 @@ def pixel_tile(height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Tile:
     view = (band // down).to(tl.int64)
     row = band % down * rows + lane // TILE.columns
     column = tl.program_id(0) % across * TILE.columns + lane % TILE.columns
-    index = view * height * width + (row * width + column)
-    return Tile(view, row, column, index, (row < height) & (column < width))
+    index = (view * height + row) * width + column
+    return Tile(view, row, column, index, (row < height) & (column < width), height, width)
 
 
 @triton.jit
@@ -89,6 +94,46 @@ def store_rows(
 ) -> None:
     offsets, mask = row_offsets(index, mask, COUNT)
     tl.store(array + offsets, values, mask)
+
+
+@triton.jit
+def _plane_offsets(tile: Tile, mask: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    lane = tl.arange(0, lanes_for(COUNT))[None, :]
+    planes = (tile.view * (COUNT - 1) + lane) * tile.height * tile.width
+    return tile.index[:, None] + planes, mask[:, None] & (lane < COUNT)
+
+
+@triton.jit
+def load_planes(array: Pointer, tile: Tile, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """As `load_rows`, for the tile's pixels of a [B, COUNT, H, W] array."""
+    offsets, mask = _plane_offsets(tile, mask, COUNT)
+    return tl.load(array + offsets, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_planes(array: Pointer, tile: Tile, values: tl.tensor, COUNT: tl.constexpr) -> None:
+    offsets, mask = _plane_offsets(tile, tile.inside, COUNT)
+    tl.store(array + offsets, values, mask)
+
+
+@triton.jit
+def load_image(
+    image: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
+) -> tl.tensor:
+    if PLANAR:
+        return load_planes(image, tile, mask, CHANNELS)
+    else:
+        return load_rows(image, tile.index, mask, CHANNELS)
+
+
+@triton.jit
+def store_image(
+    image: Pointer, tile: Tile, values: tl.tensor, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
+) -> None:
+    if PLANAR:
+        store_planes(image, tile, values, CHANNELS)
+    else:
+        store_rows(image, tile.index, values, tile.inside, CHANNELS)
 
 
 @triton.jit
@@ -142,12 +187,11 @@ def store_pair(
 
 
 @triton.jit
-def neighbours(
-    tile: Tile, side: tl.tensor, height: tl.tensor, width: tl.tensor
-) -> tuple[Tile, tl.tensor, tl.tensor]:
+def neighbours(tile: Tile, side: tl.tensor) -> tuple[Tile, tl.tensor, tl.tensor]:
     """The tile one pixel right, left, down or up for `side` 0 to 3, and that step's x and y."""
     sign = 1 - 2 * (side % 2)
     right, down = tl.where(side < 2, sign, 0), tl.where(side < 2, 0, sign)
     row, column = tile.row + down, tile.column + right
-    inside = tile.inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    return Tile(tile.view, row, column, tile.index + (down * width + right), inside), right, down
+    inside = tile.inside & (row >= 0) & (row < tile.height) & (column >= 0) & (column < tile.width)
+    index = tile.index + (down * tile.width + right)
+    return Tile(tile.view, row, column, index, inside, tile.height, tile.width), right, down

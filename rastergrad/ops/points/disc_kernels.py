@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks
-from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_add
-from rastergrad.ops.core.tiles import load_or, load_rows, row_offsets, stack4, unstack4
+from rastergrad.ops.core.launch import Pointer, batch_stride
+from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_rows
+from rastergrad.ops.core.tiles import load_or, load_rows, stack4, unstack4
 from rastergrad.ops.points import discs as disc_formulas
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Box, Disc, Frame, Point
@@ -24,14 +24,25 @@ class Cloud(NamedTuple):
     clip: Pointer
     radii: Pointer
     count: tl.tensor
-    radii_stride: tl.tensor  # from one view to the next
+    radii_stride: tl.tensor  # a `value_stride`
     radius: tl.tensor  # of all points, unless there are `radii`
     frame: Frame
 
 
 def cloud_scalars(options: Coverage, geometry: Geometry) -> tuple[Any, ...]:
     """The arguments that make a `Cloud`, after its two pointers."""
-    return geometry.clip.shape[1], batch_stride(geometry.radii), options.radius, *options.frame
+    return geometry.clip.shape[1], value_stride(geometry.radii), options.radius, *options.frame
+
+
+def value_stride(values: Tensor | None) -> int:
+    """The `batch_stride` of `values` [1 or B, 1 or P]; its complement if a view has only one."""
+    stride = batch_stride(values)
+    return -1 - stride if values is not None and values.shape[1] == 1 else stride
+
+
+@triton.jit
+def value_row(stride: tl.tensor, view: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.where(stride < 0, view * (-1 - stride), view * stride + index)
 
 
 def feature_stride(features: Tensor) -> int:
@@ -39,25 +50,11 @@ def feature_stride(features: Tensor) -> int:
     return batch_stride(features) if features.dim() == 3 else 0
 
 
-def padded_like(features: Tensor) -> Tensor:
-    """The shape for their gradient, whose rows then take one atomic for every four channels."""
-    *rows, channels = features.shape
-    if channels < 3 or channels % 4 == 0:
-        return features
-    return features.new_empty(*rows, 4 * blocks(channels, 4))
-
-
-def unpadded(grad: Tensor | None, features: Tensor) -> Tensor | None:
-    if grad is None or grad.shape == features.shape:
-        return grad
-    return grad.narrow(-1, 0, features.shape[-1])
-
-
 @triton.jit
 def load_point(cloud: Cloud, view: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Point:
     """Masked lanes get values that are safe to divide by."""
     x, y, z, w = unstack4(load_rows(cloud.clip, view * cloud.count + index, mask, 4))
-    radius = load_or(cloud.radii, view * cloud.radii_stride + index, mask, cloud.radius)
+    radius = load_or(cloud.radii, value_row(cloud.radii_stride, view, index), mask, cloud.radius)
     return Point(x, y, z, tl.where(mask, w, 1.0), tl.where(mask, radius, 1.0))
 
 
@@ -90,7 +87,7 @@ def crowd_of(point: tl.tensor, mask: tl.tensor) -> Crowd:
 
 
 @triton.jit
-def scatter_rows(
+def scatter_pooled(
     target: Pointer,
     row: tl.tensor,
     values: tl.tensor,
@@ -98,12 +95,11 @@ def scatter_rows(
     crowd: Crowd,
     COUNT: tl.constexpr,
 ) -> None:
-    offsets, adding = row_offsets(row, mask & ~crowd.relieved, COUNT)
-    scatter_add(target, offsets, pool(values, crowd), adding)
+    scatter_rows(target, row, pool(values, crowd), mask & ~crowd.relieved, COUNT)
 
 
 @triton.jit
 def scatter_clip(
     target: Pointer, row: tl.tensor, grad: Point, mask: tl.tensor, crowd: Crowd
 ) -> None:
-    scatter_rows(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)
+    scatter_pooled(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, batch_stride, exact_kernel, power_of_two
 from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, pool, scatter_add
+from rastergrad.ops.core.scatter import launch_scatter, padded_like, pool, scatter_add, unpadded
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
@@ -42,10 +42,10 @@ from rastergrad.ops.points.disc_kernels import (
     discs,
     feature_stride,
     load_point,
-    padded_like,
     scatter_clip,
-    scatter_rows,
-    unpadded,
+    scatter_pooled,
+    value_row,
+    value_stride,
 )
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
@@ -96,7 +96,7 @@ def _layout(options: Options, *inputs: Any) -> tuple[int, tuple[Any, ...], dict[
     arguments = (
         *(*inputs, *cloud_scalars(options.coverage, geometry)),
         *(batch_stride(geometry.near), batch_stride(geometry.far), feature_stride(features)),
-        *(batch_stride(opacities), options.opacity, options.coverage.k),
+        *(value_stride(opacities), options.opacity, options.coverage.k),
     )
     channels = features.shape[-1]
     lanes = min(power_of_two(channels), MOST_LANES)
@@ -150,7 +150,9 @@ def _fragment(
     mask = index >= 0
     point = load_point(cloud, tile.view, index, mask)
     disc = discs.project(point, cloud.frame)
-    opacity = load_or(opacities.each, tile.view * opacities.stride + index, mask, opacities.common)
+    opacity = load_or(
+        opacities.each, value_row(opacities.stride, tile.view, index), mask, opacities.common
+    )
     return Fragment(index, point, disc, opacity, discs.alpha(disc, opacity, tile.row, tile.column))
 
 
@@ -284,12 +286,12 @@ def _splat_backward(
         return
     listed, start, _ = _own_entries(entries, spans, tile, cloud.frame, k, TILE)
     near = depth_bound(near_map, near_stride, tile, cloud.frame, float("-inf"))
-    inverse_w = 1 / tl.where(w > 0, w, 1.0)
+    inverse_w = 1 / tl.where(w > discs.FAINT, w, 1.0)
     # The loss is linear in each group of channels, so each walk adds its own part of all gradients.
     for channel in range(0, max(CHANNELS, 1), LANES):
         once = tl.where(channel == 0, last >= 0, False)
         by_total = load_or(grad_alpha, tile.index, once, 0.0)
-        by_z = load_or(grad_depth, tile.index, once & (w > 0), 0.0) * inverse_w
+        by_z = load_or(grad_depth, tile.index, once & (w > discs.FAINT), 0.0) * inverse_w
         by_w = -by_z * z * inverse_w
         if grad_color is not None:
             offsets, mask = _channels(tile.index, last >= 0, channel, CHANNELS, LANES)
@@ -330,9 +332,9 @@ def _splat_backward(
                     moved = Point(by.x, by.y, weight * by_z, by.w + weight * by_w, by.radius)
                     scatter_clip(grad_clip, tile.view * count + own.index, moved, drawn, crowd)
                 if grad_radii is not None:
-                    row = tile.view * radii_stride + own.index
-                    scatter_rows(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
+                    row = value_row(radii_stride, tile.view, own.index)
+                    scatter_pooled(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
                 if grad_opacities is not None:
-                    row = tile.view * opacity_stride + own.index
-                    scatter_rows(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
+                    row = value_row(opacity_stride, tile.view, own.index)
+                    scatter_pooled(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
             first -= BATCH

@@ -13,15 +13,16 @@ from rastergrad.ops.core.scatter import elect, launch_scatter, pool
 from rastergrad.ops.core.tiles import (
     Tile,
     any_lane,
+    load_image,
     load_or,
     load_pair,
-    load_rows,
     pixel_tile,
+    store_image,
     store_pair,
-    store_rows,
     tiling,
 )
 from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.sampling import pyramid, pyramid_kernels
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     gather,
@@ -31,14 +32,30 @@ from rastergrad.ops.sampling.filter_kernels import (
     where_needed,
 )
 from rastergrad.ops.sampling.lookup import Options
+from rastergrad.ops.sampling.replica_kernels import Crowded, with_replicas, without_replicas
 from rastergrad.ops.sampling.transpose_kernels import scatter
 
 
-def forward(options: Options, texels: Tensor, table: Tensor, uv: Tensor, *maps: Tensor) -> Tensors:
-    color = uv.new_empty(*uv.shape[:3], options.channels)
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3])
-    _lookup(programs, color, texels, table, uv, *maps, table.shape[0], *scalars, **constants)
-    return (color,)
+def forward(
+    options: Options, texture: Tensor, given_table: Tensor | None, uv: Tensor, *maps: Tensor | None
+) -> Tensors:
+    texels, table, kept = mipmaps_for_forward(options, texture, given_table)
+    (batch, *size, _), channels = uv.shape, options.channels
+    color = uv.new_empty((batch, channels, *size) if options.planar else (batch, *size, channels))
+    programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=True)
+    _lookup(
+        programs,
+        color,
+        texels,
+        table,
+        uv,
+        *maps,
+        table.shape[0],
+        *scalars,
+        PLANAR=options.planar,
+        **constants,
+    )
+    return color, *kept
 
 
 def backward(
@@ -48,25 +65,74 @@ def backward(
     kept: Tensors,
     grads: Tensors,
 ) -> Tensors:
-    texels, table, uv, *_ = inputs
-    grad_maps = [empty_if(needed[position], inputs[position]) for position in (2, 3, 4)]
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3])
-    (grad_texels,) = launch_scatter(
+    texture, given_table, *maps = inputs
+    texels, table = mipmaps_for_backward(options, texture, given_table, kept)
+    grad_maps = list(map(empty_if, needed[2:5], maps))
+    programs, scalars, constants = layout(options, texels, table, maps[0].shape[:3], gathers=False)
+    like, crowded = with_replicas(texels, maps[0].numel() // 2)
+    (sums,) = launch_scatter(
         _lookup_backward,
         programs,
-        [texels if needed[0] else None],
-        *(*grad_maps, grads[0], *inputs, table.shape[0], *scalars),
+        [like if needed[0] else None],
+        *(*grad_maps, grads[0], texels, table, *maps, table.shape[0], *scalars, *crowded),
+        PLANAR=options.planar,
         **constants,
     )
-    return grad_texels, None, *grad_maps
+    return texture_gradient(options, texture, texels, table, sums, crowded), None, *grad_maps
+
+
+def mipmaps_for_forward(
+    options: Options, texture: Tensor, table: Tensor | None
+) -> tuple[Tensor, Tensor, Tensors]:
+    """Packed texels and their table, and the two things to keep for `mipmaps_for_backward`."""
+    if table is not None:
+        return texture, table, (None, None)
+    if options.in_place:
+        table = pyramid_kernels.table_of_one(texture)
+        return texture.flatten(1, 2), table, (None, table)
+    texels, table = pyramid_kernels.forward(pyramid.Options(options.levels), texture)
+    return texels, table, (texels if options.moves else None, table)
+
+
+def mipmaps_for_backward(
+    options: Options, texture: Tensor, given_table: Tensor | None, kept: Tensors
+) -> tuple[Tensor, Tensor]:
+    if given_table is not None:
+        return texture, given_table
+    texels, table = kept
+    assert table is not None
+    if options.in_place:
+        texels = texture.flatten(1, 2)
+    elif texels is None:
+        texels = pyramid_kernels.stand_in(pyramid.Options(options.levels), texture)
+    return texels, table
+
+
+def texture_gradient(
+    options: Options,
+    texture: Tensor,
+    texels: Tensor,
+    table: Tensor,
+    sums: Tensor | None,  # the gradient of the texels and their replicas
+    crowded: Crowded,
+) -> Tensor | None:
+    if sums is None:
+        return None
+    grad_texels = without_replicas(sums, texels, crowded)
+    if options.levels == 0 or options.in_place:
+        return grad_texels.view(texture.shape)
+    levels = pyramid.Options(options.levels)
+    return pyramid_kernels.backward(levels, [True], [texture], [table], [grad_texels])[0]
 
 
 def layout(
-    options: Options, texels: Tensor, table: Tensor, pixels: Sequence[int]
+    options: Options, texels: Tensor, table: Tensor, pixels: Sequence[int], gathers: bool
 ) -> tuple[int, tuple[float, ...], dict[str, Any]]:
     """The programs, scalars and constants of a kernel that looks up [B, H, W] pixels."""
     batch, height, width = pixels
-    programs, tile = tiling(batch, height, width, options.channels)
+    # A tile takes as many taps as its longest footprint, but a larger one pools more for corners.
+    warps = 1 if options.sampler.anisotropy > 1 and (gathers or not options.moves) else 2
+    programs, tile = tiling(batch, height, width, options.channels, warps=warps)
     scalars = batch_stride(texels), table.shape[-2] - 1, options.bias, height, width
     channels = {"CHANNELS": options.channels, "PADDED": texels.shape[2]}
     return programs, scalars, {"SAMPLER": options.sampler, **channels, **tile}
@@ -85,6 +151,16 @@ def _layer(layers: Pointer, layer_count: tl.tensor, tile: Tile) -> tl.tensor:
         return tl.where((layer >= 0) & (layer < layer_count), layer, -1).to(tl.int32)
 
 
+@triton.jit
+def _load_uv(
+    uv: Pointer, derivatives: Pointer, tile: Tile, mask: tl.tensor, PLANAR: tl.constexpr
+) -> tuple[Varying, Varying]:
+    u, v = load_pair(uv, derivatives, tile, mask, 2)
+    if PLANAR:
+        u, v = Varying(u.value * 0.5 + 0.5, u.dx, v.dx), Varying(v.value * 0.5 + 0.5, u.dy, v.dy)
+    return u, v
+
+
 @kernel
 def _lookup(
     out_color: Pointer,
@@ -100,6 +176,7 @@ def _lookup(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    PLANAR: tl.constexpr,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -109,10 +186,10 @@ def _lookup(
     mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
     layer = _layer(layers, layer_count, tile)
     active = layer >= 0
-    u, v = load_pair(uv, derivatives, tile, active, 2)
+    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
     query = make_query(mipmaps, u, v, load_or(bias_map, tile.index, active, bias), layer, SAMPLER)
     color = gather(texels, mipmaps, query, SAMPLER, PADDED)
-    store_rows(out_color, tile.index, color, tile.inside, CHANNELS)
+    store_image(out_color, tile, color, CHANNELS, PLANAR)
 
 
 @kernel
@@ -134,6 +211,9 @@ def _lookup_backward(
     bias: tl.float32,
     height: tl.int32,
     width: tl.int32,
+    first_crowded: tl.int64,
+    crowded_count: tl.int32,
+    PLANAR: tl.constexpr,
     SAMPLER: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -143,8 +223,8 @@ def _lookup_backward(
     mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
     layer = _layer(layers, layer_count, tile)
     active = layer >= 0
-    grad = load_rows(grad_color, tile.index, active, CHANNELS)
-    u, v = load_pair(uv, derivatives, tile, active, 2)
+    grad = load_image(grad_color, tile, active, CHANNELS, PLANAR)
+    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
     lane_bias = load_or(bias_map, tile.index, active, bias)
     query = where_needed(make_query(mipmaps, u, v, lane_bias, layer, SAMPLER), grad)
     zero = tl.zeros_like(u.value)
@@ -162,7 +242,13 @@ def _lookup_backward(
             if any_lane(blank):
                 crowd = elect(blank)
                 grad, query = pool(grad, crowd), narrowed(query, ~crowd.relieved)
-            scatter(grad_texels, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+            crowded = Crowded(first_crowded, crowded_count)
+            scatter(grad_texels, crowded, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+    if PLANAR:
+        grad_u, grad_v = (
+            Varying(grad_u.value * 0.5, zero, zero),
+            Varying(grad_v.value * 0.5, zero, zero),
+        )
     store_pair(grad_uv, grad_derivatives, tile, grad_u, grad_v, 2)
     if grad_bias is not None:
         tl.store(grad_bias + tile.index, grad_level, tile.inside)

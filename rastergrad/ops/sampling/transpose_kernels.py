@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from rastergrad.ops.core.launch import Pointer
-from rastergrad.ops.core.scatter import merge_neighbours, scatter_add
-from rastergrad.ops.core.tiles import row_offsets
+from rastergrad.ops.core.scatter import merge_neighbours, scatter_rows
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     Query,
@@ -27,6 +26,7 @@ from rastergrad.ops.sampling.filter_kernels import (
 from rastergrad.ops.sampling.filters import Position
 from rastergrad.ops.sampling.footprints import Footprint
 from rastergrad.ops.sampling.pyramid_kernels import Level
+from rastergrad.ops.sampling.replica_kernels import Crowded, in_own_replica
 
 
 @triton.jit
@@ -71,6 +71,7 @@ def _slots(
 @triton.jit
 def _add(
     target: Pointer,
+    crowded: Crowded,
     mipmaps: Mipmaps,
     texel: tl.tensor,
     weight: tl.tensor,
@@ -83,13 +84,15 @@ def _add(
     if MERGE:
         texel, terms = merge_neighbours(texel, terms, 2)
         texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
-    offsets, mask = row_offsets(mipmaps.first_texel + texel, texel >= 0, PADDED)
-    scatter_add(target, offsets, terms, mask)
+    scatter_rows(
+        target, in_own_replica(mipmaps.first_texel + texel, crowded), terms, texel >= 0, PADDED
+    )
 
 
 @triton.jit
 def scatter(
     target: Pointer,
+    crowded: Crowded,
     mipmaps: Mipmaps,
     query: Query,
     grad: tl.tensor,  # [N, C]
@@ -119,8 +122,8 @@ def scatter(
                 for k in tl.static_range(len(texels)):
                     stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)
                     leaving = tl.where(stays, 0.0, weights[k])
-                    _add(target, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
+                    _add(target, crowded, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
                     held += (next_weights[k] + tl.where(stays, weights[k], 0.0),)
                 texels, weights = next_texels, held
             for k in tl.static_range(len(texels)):
-                _add(target, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)
+                _add(target, crowded, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks, take
+from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.core.op import Op, Tensors
+from rastergrad.ops.core.rows import add_rows, take
+from rastergrad.ops.core.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack
@@ -21,6 +23,7 @@ class Options(NamedTuple):
     pass
 
 
+@shortcut
 def antialias(
     color: Tensor,  # [B, H, W, C]
     clip: Tensor,  # [B, V, 4]
@@ -65,7 +68,7 @@ def portable(
     both = [image.take(pixel) for pixel in (pairs.own, pairs.other) for image in (face, depth)]
     pairs = take(pairs, boundaries.is_nearer(*both).nonzero()[:, 0])
 
-    def overhang(part: slice) -> Tensor:
+    def overhang(part: slice, clip: Tensor) -> Tensor:
         own, _, step = take(pairs, part)
         a, b, c, pixel = triangles_at(clip, faces, face, own, own)
         with torch.no_grad():
@@ -78,12 +81,13 @@ def portable(
             boundaries.overhang(boundaries.facet(a, b, c, pixel), silhouettes, step), 1
         )
 
-    found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)))
+    found = map_chunks(overhang, even_slices(len(pairs.own), chunk_size(clip)), clip)
     counted = found[:, 1].nonzero()[:, 0]
-    pairs, amount = take(pairs, counted), take(found[:, 0], counted)
+    (own, other, _), amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
-    change = amount[:, None] * (take(rows, pairs.own) - take(rows, pairs.other))
-    return (rows.index_add(0, pairs.other.where(amount > 0, pairs.own), change).view(color.shape),)
+    change = amount[:, None] * (take(rows, own) - take(rows, other))
+    blended = add_rows(rows.clone(), other.where(amount > 0, own), change)
+    return (blended.view(color.shape),)
 
 
-_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", keeps=(1,))
+_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=1)

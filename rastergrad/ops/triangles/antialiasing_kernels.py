@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, empty_if, kernel
+from rastergrad.ops.core.launch import Pointer, batch_stride, empty_if, kernel
 from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.core.row_blocks import block_programs, own_block
 from rastergrad.ops.core.scatter import launch_scatter
 from rastergrad.ops.core.tiles import (
     Tile,
@@ -45,13 +46,11 @@ from rastergrad.ops.triangles.coverage import Corner
 
 barycentric, boundaries = for_triton(barycentric_formulas), for_triton(boundary_formulas)
 
-FACE_BLOCK = tl.constexpr(128)
-
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
     color, clip, faces, opposite, _, _ = inputs
     marks = clip.new_empty(clip.shape[0], faces.shape[1], dtype=torch.int8)
-    programs = clip.shape[0] * blocks(faces.shape[1], FACE_BLOCK.value)
+    programs = block_programs(clip.shape[0], faces.shape[1])
     _mark_silhouettes(programs, marks, clip, faces, opposite, *indexed_sizes(clip, faces))
     result = clip.new_empty(color.shape)
     programs, arguments, constants = _layout(inputs, marks)
@@ -113,17 +112,14 @@ def _mark_silhouettes(
     vertex_stride: tl.int32,
 ) -> None:
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    per_view = tl.cdiv(face_count, FACE_BLOCK)
-    view = (tl.program_id(0) // per_view).to(tl.int64)
-    face = tl.program_id(0) % per_view * FACE_BLOCK + tl.arange(0, FACE_BLOCK)
-    exists = face < face_count
+    view, face, row, exists = own_block(face_count)
     a, b, c = load_clip(clip, corner_rows(mesh, view, tl.where(exists, face, -1)))
     opposite += 3 * face.to(tl.int64)
     far_a, open_a = _far_vertex(clip, mesh, view, opposite, exists)
     far_b, open_b = _far_vertex(clip, mesh, view, opposite + 1, exists)
     far_c, open_c = _far_vertex(clip, mesh, view, opposite + 2, exists)
     bits = boundaries.silhouette_bits(a, b, c, far_a, far_b, far_c, open_a, open_b, open_c)
-    tl.store(marks + view * face_count + face, bits, exists)
+    tl.store(marks + row, bits, exists)
 
 
 class Frame(NamedTuple):
@@ -133,8 +129,6 @@ class Frame(NamedTuple):
     depth_image: Pointer  # None if it is packed with the faces
     marks: Pointer  # the view's
     face_count: tl.tensor
-    height: tl.tensor
-    width: tl.tensor
 
 
 class Seen(NamedTuple):
@@ -167,7 +161,7 @@ class Pair(NamedTuple):
 
 @triton.jit
 def _pair(frame: Frame, tile: Tile, own: Seen, side: tl.tensor) -> Pair:
-    other_tile, right, down = neighbours(tile, side, frame.height, frame.width)
+    other_tile, right, down = neighbours(tile, side)
     other = _seen(frame, other_tile)
     nearer = boundaries.is_nearer(own.face, own.depth, other.face, other.depth)
     marks, sign = tl.where(nearer, own.marks, other.marks), tl.where(nearer, 1.0, -1.0)
@@ -175,7 +169,7 @@ def _pair(frame: Frame, tile: Tile, own: Seen, side: tl.tensor) -> Pair:
     face = tl.where(possible, tl.where(nearer, own.face, other.face), -1)
     row = tl.where(nearer, tile.row, other_tile.row)
     column = tl.where(nearer, tile.column, other_tile.column)
-    pixel = barycentric.pixel_at(row, column, frame.height, frame.width, sign)
+    pixel = barycentric.pixel_at(row, column, tile.height, tile.width, sign)
     return Pair(other_tile, nearer, face, marks, pixel, Step(sign * right, sign * down))
 
 
@@ -209,9 +203,7 @@ def _blend(
 ) -> None:
     tile = pixel_tile(height, width, TILE)
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    frame = Frame(
-        face_image, depth_image, marks + tile.view * mark_stride, face_count, height, width
-    )
+    frame = Frame(face_image, depth_image, marks + tile.view * mark_stride, face_count)
     own, own_color = _seen(frame, tile), load_rows(color, tile.index, tile.inside, CHANNELS)
     blended = own_color
     if _near_silhouette(frame, tile, own):
@@ -228,7 +220,7 @@ def _near_silhouette(frame: Frame, tile: Tile, own: Seen) -> tl.tensor:
     """Whether any of the tile's pixels, or their neighbours, sees a face with a silhouette."""
     marks = own.marks
     for side in tl.static_range(4):
-        other, _, _ = neighbours(tile, side, frame.height, frame.width)
+        other, _, _ = neighbours(tile, side)
         marks |= _seen(frame, other).marks
     return any_lane(marks != 0)
 
@@ -256,9 +248,7 @@ def _blend_backward(
 ) -> None:
     tile = pixel_tile(height, width, TILE)
     mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    frame = Frame(
-        face_image, depth_image, marks + tile.view * mark_stride, face_count, height, width
-    )
+    frame = Frame(face_image, depth_image, marks + tile.view * mark_stride, face_count)
     own, own_grad = _seen(frame, tile), load_rows(grad_result, tile.index, tile.inside, CHANNELS)
     total = own_grad
     if _near_silhouette(frame, tile, own):

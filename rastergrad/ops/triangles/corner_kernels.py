@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import elect, pool, scatter_add
-from rastergrad.ops.core.tiles import load_rows, row_offsets, stack4, unstack4
+from rastergrad.ops.core.scatter import elect, merge_neighbours, pool, scatter_rows
+from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
 from rastergrad.ops.triangles.coverage import Corner
 
 
@@ -81,29 +81,35 @@ def load_clip(clip: Pointer, rows: Rows) -> tuple[Corner, Corner, Corner]:
 
 
 @triton.jit
+def _pooled(face: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The rows with those of the tile's last face added up, and the lanes that are left."""
+    crowd = elect((face >= 0) & (face == tl.max(face)))
+    return pool(a, crowd), pool(b, crowd), pool(c, crowd), (face >= 0) & ~crowd.relieved
+
+
+@triton.jit
 def scatter_corners(
     target: Pointer, rows: Rows, a: tl.tensor, b: tl.tensor, c: tl.tensor, CHANNELS: tl.constexpr
 ) -> None:
-    """Add a, b and c [N, C] to the corners. A face that fills much of the tile adds once."""
+    """Add a, b and c [N, C] to the corners. Lanes that share a face add up first."""
     face = tl.where(rows.valid, rows.face, -1)
-    crowd = elect(rows.valid & (face == tl.max(face)))
-    mask = rows.valid & ~crowd.relieved
-    _scatter_rows(target, rows.a, pool(a, crowd), mask, CHANNELS)
-    _scatter_rows(target, rows.b, pool(b, crowd), mask, CHANNELS)
-    _scatter_rows(target, rows.c, pool(c, crowd), mask, CHANNELS)
+    # Wide rows spread over the warp, which parts neighbouring pixels.
+    if a.shape[1] > 4 or tl.min(face) == tl.max(face):
+        a, b, c, mask = _pooled(face, a, b, c)
+    else:
+        for step in tl.static_range(4):  # across, down, across and down a patch of 4×4 pixels
+            _, a = merge_neighbours(face, a, 1 << (step // 2 + step % 2 * 3))
+            _, b = merge_neighbours(face, b, 1 << (step // 2 + step % 2 * 3))
+            face, c = merge_neighbours(face, c, 1 << (step // 2 + step % 2 * 3))
+        mask = face >= 0
+    scatter_rows(target, rows.a, a, mask, CHANNELS)
+    scatter_rows(target, rows.b, b, mask, CHANNELS)
+    scatter_rows(target, rows.c, c, mask, CHANNELS)
 
 
 @triton.jit
 def scatter_clip(target: Pointer, rows: Rows, a: Corner, b: Corner, c: Corner) -> None:
     scatter_corners(target, rows, stack4(*a), stack4(*b), stack4(*c), 4)
-
-
-@triton.jit
-def _scatter_rows(
-    target: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr
-) -> None:
-    offsets, mask = row_offsets(index, mask, CHANNELS)
-    scatter_add(target, offsets, values, mask)
 
 
 @triton.jit

@@ -9,7 +9,8 @@ from rastergrad.ops.core import checks
 from rastergrad.ops.core import linear_depth as formulas
 from rastergrad.ops.core.linear_depth import LinearDepth
 from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.sampling import lookup, pyramid
+from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, rasterization, visibility
@@ -27,13 +28,11 @@ class TexturedImage(NamedTuple):
 class Options(NamedTuple):
     visibility: Visibility
     lookup: lookup.Options
-    # The op builds its own pyramid, since each further autograd node slows a small step.
-    pyramid: pyramid.Options
     linear_depth: LinearDepth  # none if its scale is 0
     silhouettes: bool
-    moves: bool  # `clip` or `uv` needs a gradient, which takes the pyramid to find
 
 
+@shortcut
 def rasterize_textured(
     clip: Tensor,  # [B, V, 4]
     faces: Tensor,  # [F, 3] or [B, F, 3]
@@ -65,12 +64,12 @@ def rasterize_textured(
         where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
     )
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
-    texture, table, channels = lookup.checked_texture(where, texture, batch)
-    filtering, most_levels = lookup.checked_options(where, sampler, bias, channels)
-    levels = pyramid.Options(pyramid.level_count(texture, most_levels) if table is None else 0)
     moves = clip.requires_grad or uv.requires_grad
+    filtering, texture, table = lookup.checked_lookup(
+        where, texture, seen[:3], sampler, bias, moves
+    )
     unit = linear_depth or LinearDepth(0.0, False)
-    options = Options(seen, filtering, levels, unit, silhouettes and clip.requires_grad, moves)
+    options = Options(seen, filtering, unit, silhouettes and clip.requires_grad)
     color, alpha, depth, face, *_ = _rasterize_textured(
         options, texture, table, uv, uv_faces, *geometry
     )
@@ -87,18 +86,15 @@ def portable(
     uv_faces: Tensor,
     *geometry: Tensor,
 ) -> Tensors:
-    texels = texture
-    if table is None:
-        texels, table = pyramid.portable(options.pyramid, texture)
     face, weights, depth, slopes = rasterization.portable(
-        rasterization.Options(options.visibility, derivatives=True), *geometry, None
+        rasterization.Options(options.visibility, derivatives=True), *geometry
     )
     image_uv, uv_derivatives = interpolation.portable(
         interpolation.Options(), uv, uv_faces, face, weights, slopes
     )
     covered = face >= 0
     (color,) = lookup.portable(
-        options.lookup, texels, table, image_uv, uv_derivatives, None, covered
+        options.lookup, texture, table, image_uv, uv_derivatives, None, covered
     )
     alpha = covered[..., None].to(color.dtype)
     if options.linear_depth.scale:
@@ -106,7 +102,7 @@ def portable(
     if options.silhouettes and torch.is_grad_enabled():
         (clip, faces), images = geometry[:2], (color, alpha, depth.where(covered, torch.inf))
         color, alpha, hidden = visibility_gradients.portable(
-            visibility_gradients.Options(), clip, None, faces, face, None, *images
+            visibility_gradients.Options(), clip, faces, face, None, *images
         )
         depth = hidden.where(covered, depth)
     return color, alpha, depth, face
@@ -117,6 +113,7 @@ _rasterize_textured = Op(
     Options,
     portable,
     f"{__name__}_kernels",
-    keeps=(3, 4, 5, 6, 7),
+    keeps=(3,),
+    extras=4,
     linear_in=0,
 )
