@@ -173,10 +173,11 @@ def test_points_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"), [("a.obj", TRIANGLE + "f 1/1 2/2 3/3\n"), ("a.ply", PLY), ("a.gltf", gltf())]
 )
-def test_bom_crlf_and_letter_case_change_nothing(tmp_path, name, text):
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_bom_line_ends_and_letter_case_change_nothing(tmp_path, name, text, ending):
     clean = rg.load_mesh(write(tmp_path / name, text))
     other = rg.load_mesh(
-        write(tmp_path / "x" / name.upper(), "\ufeff" + text.replace("\n", "\r\n"))
+        write(tmp_path / "x" / name.upper(), "\ufeff" + text.replace("\n", ending))
     )
     assert len(clean.faces) == 1
     torch.testing.assert_close(other.state_dict(), clean.state_dict())
@@ -220,6 +221,12 @@ def test_gltf_texture_transform_and_mirrored_node(tmp_path):
     torch.testing.assert_close(mesh.uv, torch.tensor([[0, 1], [0, 0.5], [0.25, 1]]))
     assert mesh.texture.image[0, 0].tolist() == pytest.approx([1, 0.5, 0])
     assert mesh.faces.tolist() == [[2, 1, 0]]
+
+
+def test_gltf_integers_may_have_a_decimal_point(tmp_path):
+    texts = gltf(), json.dumps(json.loads(gltf(), parse_int=float))
+    meshes = (rg.load_mesh(write(tmp_path / "a.gltf", text)) for text in texts)
+    torch.testing.assert_close(*(mesh.state_dict() for mesh in meshes))
 
 
 BINARY_PLY = PLY_HEADER.replace("ascii", "binary_little_endian").encode() + bytes(36)
