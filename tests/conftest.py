@@ -24,6 +24,19 @@ def device(request):
 
 
 @pytest.fixture
+def kernels():
+    with ops.use_schedule("kernels"):
+        yield harness.kernel_device()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -40,6 +40,9 @@ class MergedMesh:
 
     @cached_property
     def uv(self) -> Attribute:
+        for mesh in self.meshes:
+            if mesh.uv is None:
+                mesh.check_materials()  # a texture's image may have been replaced
         return self._joined(
             [
                 _everywhere(mesh, mesh.faces.new_zeros(2, dtype=torch.float32))

@@ -65,7 +65,7 @@ class Mesh(Holder):
         elif texture is not None:
             raise ValueError("Mesh: give texture or materials, got both")
         self.materials = cast(Sequence[Material], nn.ModuleList(materials))
-        self._check_materials()
+        self.check_materials()
         if face_materials is None and len(materials) > 1:
             raise ValueError(f"Mesh: {len(materials)} materials need face_materials, got None")
         self._hold_indices("face_materials", face_materials, (len(faces),), len(materials))
@@ -81,7 +81,7 @@ class Mesh(Holder):
         # `nn.Module` would register a module under this name instead of calling a setter.
         if name == "texture":
             self._sole_material().texture = self._sole_texture(value).to(self.vertices.device)
-            self._check_materials()
+            self.check_materials()
         else:
             super().__setattr__(name, value)
 
@@ -120,7 +120,7 @@ class Mesh(Holder):
         white = Texture.constant([1.0] * self.colors.shape[1])
         return white.to(self.vertices.device).requires_grad_(False)
 
-    def _check_materials(self) -> None:
+    def check_materials(self) -> None:
         channels = {material.texture.channels for material in self.materials}
         if self.colors is not None:
             channels.add(self.colors.shape[1])

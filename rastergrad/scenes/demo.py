@@ -16,9 +16,9 @@ from rastergrad.scenes.files.meshes import encode_mesh
 from rastergrad.scenes.files.transforms import encode_transforms
 from rastergrad.scenes.fitting.fit import fit_texture, output_files
 from rastergrad.scenes.fitting.results import TextureFit
-from rastergrad.scenes.fitting.streaming import Progress, quietly
 from rastergrad.scenes.montage import montage
 from rastergrad.scenes.photography import cameras_around, zoomed_to
+from rastergrad.scenes.progress import Progress, quietly
 from rastergrad.scenes.samples import knot
 from rastergrad.scenes.scene import Scene
 

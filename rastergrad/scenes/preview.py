@@ -19,8 +19,8 @@ from rastergrad.scenes.files.gif import write_gif
 from rastergrad.scenes.files.images import write_image
 from rastergrad.scenes.files.meshes import load_mesh_and_sources
 from rastergrad.scenes.files.points import load_points
-from rastergrad.scenes.fitting.streaming import Progress, quietly
 from rastergrad.scenes.photography import zoomed_to
+from rastergrad.scenes.progress import Progress, quietly
 from rastergrad.scenes.scene import Scene
 
 MAX_SIZE = 8192

@@ -47,6 +47,20 @@ def rasterize_textured(device, scale):
     return call, [clip, torch.rand(4 * scale, 6, 3), torch.rand(clip.shape[1], 2)]
 
 
+def many_channels(device, scale):
+    """They make a GPU's tiles small."""
+    clip, faces = soup(3 * scale, size=1.0)
+    faces, uv = faces.to(device), torch.rand(clip.shape[1], 2).to(device)
+
+    def call(clip, texture):
+        sampler = ops.Sampler(anisotropy=1)
+        return ops.rasterize_textured(
+            clip, faces, (3 * scale, 5), texture, uv, sampler=sampler
+        ).color
+
+    return call, [clip, torch.rand(2 * scale, 2, 70)]
+
+
 def transform_points(device, scale):
     return ops.transform_points, [torch.randn(2, 4, 4), torch.randn(5 * scale, 3)]
 
@@ -131,6 +145,7 @@ EXERCISES = [
     rasterize_textured,
     with_silhouette_gradients,
     antialias,
+    many_channels,
     transform_points,
     project_points,
     pixel_rays,

@@ -10,7 +10,7 @@ from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_cap
 import rastergrad as rg
 from rastergrad.render.camera import rigid_transform
 from rastergrad.scenes.fitting import detail, observations
-from rastergrad.scenes.fitting.streaming import Ranks
+from rastergrad.scenes.fitting.ranks import Ranks
 
 TRUTH = sphere(pattern())
 

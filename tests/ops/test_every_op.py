@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from exercises import EXERCISES
-from harness import assert_schedules_agree, kernel_device, outputs_and_gradients, relative_error
+from harness import assert_schedules_agree, outputs_and_gradients, relative_error
 
 from rastergrad import ops
 
@@ -16,19 +16,6 @@ from rastergrad import ops
 @pytest.fixture(params=EXERCISES)
 def exercise(request):
     return EXERCISES[request.param]
-
-
-@pytest.fixture
-def kernels():
-    with ops.use_schedule("kernels"):
-        yield kernel_device()
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 def assert_all_close(found, expected, tolerance=1e-5):

@@ -57,7 +57,12 @@ class Op(Generic[Options]):
         registration.unregistered[name] = self, options
         self.run_kernels = shortcut(self._run_kernels)
 
-    def __call__(self, options: Options, *inputs: Tensor | None) -> Any:
+    def __call__(self, options: Options, *inputs: Tensor | None) -> Sequence[Tensor]:
+        """The outputs. One that the options leave out is None."""
+        outputs: Sequence[Tensor] = self._dispatch(options, inputs)
+        return outputs
+
+    def _dispatch(self, options: Options, inputs: Tensors) -> Any:
         present = [tensor for tensor in inputs if tensor is not None]
         device, in_float64 = present[0].device, False
         for tensor in present:

@@ -33,7 +33,7 @@ def with_edge_gradients(
     weights = checks.geometry(where, "bary_img", weights, (batch, 3, height, width)).detach()
     vertices = vertices if positions is None else vertices.detach()
     options = Options(limit, drtk=True)
-    return _edges(options, image, positions, vertices, faces, face, weights)[0]  # type: ignore[no-any-return]
+    return _edges(options, image, positions, vertices, faces, face, weights)[0]
 
 
 def portable(

@@ -31,7 +31,7 @@ def interpolate(
     values, faces = checked_with_faces(where, "vert_attributes", vert_attributes, vi, index_img)
     batch, height, width = index_img.shape
     weights = checks.geometry(where, "bary_img", bary_img, (batch, 3, height, width))
-    return _interpolate(Options(), values, faces, index_img, weights)[0]  # type: ignore[no-any-return]
+    return _interpolate(Options(), values, faces, index_img, weights)[0]
 
 
 def portable(

@@ -30,7 +30,7 @@ def sample_levels(
     options = Options(
         sampler.checked(where), levels[0].shape[1], moves=grid.requires_grad, planar=True
     )
-    return _sample_levels(options, grid, jacobian, *levels)[0]  # type: ignore[no-any-return]
+    return _sample_levels(options, grid, jacobian, *levels)[0]
 
 
 def channels_last(levels: Sequence[Tensor]) -> list[Tensor]:

@@ -25,7 +25,7 @@ def rasterize(
     vi = vi if vi.dim() == 3 else vi[None]
     batch = visibility.checked_batch(where, vi, v=v)
     height, width = checks.image_size(where, "height and width", size)
-    return _rasterize(Visibility(batch, height, width, -1.0, 1.0, "none", "first"), v, vi)[0]  # type: ignore[no-any-return]
+    return _rasterize(Visibility(batch, height, width, -1.0, 1.0, "none", "first"), v, vi)[0]
 
 
 def portable(options: Visibility, vertices: Tensor, faces: Tensor) -> tuple[Tensor]:

@@ -44,7 +44,7 @@ def composite(
         raise ValueError(f"{where}: features may have {MAX_ROWS} rows, got {features.shape[-2]}")
     if point.is_cpu:
         checks.index_range_on_cpu(where, "point", point.clamp(min=-1), features.shape[-2], -1)
-    return _composite(Options(mode), features, point, alphas)[0]  # type: ignore[no-any-return]
+    return _composite(Options(mode), features, point, alphas)[0]
 
 
 def weights(alphas: Tensor, mode: Mode) -> Tensor:  # [N, K] -> [N, K]

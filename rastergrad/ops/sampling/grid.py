@@ -1,7 +1,7 @@
 """Sampling of images and volumes at given points, as `torch.nn.functional.grid_sample` does it."""
 
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -63,7 +63,7 @@ def grid_sample(
             sampled = sampled.movedim(1, -1).contiguous().movedim(-1, 1)
         return sampled.to(input.dtype)
     texels = input.movedim(1, -1) if channels_last else input
-    sampled = cast(Tensor, _sample(Options(sampler, channels_last), texels, grid)[0])
+    sampled = _sample(Options(sampler, channels_last), texels, grid)[0]
     return sampled.movedim(-1, 1) if channels_last else sampled
 
 

@@ -67,7 +67,7 @@ def sample_texture(
     bias_map = checks.geometry(where, "bias", bias, pixels) if isinstance(bias, Tensor) else None
     moves = any(t is not None and t.requires_grad for t in (uv, uv_derivatives, bias_map))
     options, texels, table = checked_lookup(where, texture, pixels, sampler, bias, moves)
-    return _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)[0]  # type: ignore[no-any-return]
+    return _lookup(options, texels, table, uv, uv_derivatives, bias_map, mask)[0]
 
 
 def checked_lookup(

@@ -28,7 +28,7 @@ def unit_vectors(
     side = viewer = None
     if facing is not None:
         side, viewer = (checks.geometry(where, "facing", f, vectors.shape).detach() for f in facing)
-    return _unit_vectors(Options(), vectors, side, viewer)[0]  # type: ignore[no-any-return]
+    return _unit_vectors(Options(), vectors, side, viewer)[0]
 
 
 def portable(

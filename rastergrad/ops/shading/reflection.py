@@ -34,7 +34,7 @@ def blinn_phong(
         checks.geometry(where, name, values, (*pixels, 1), ()).expand(*pixels, 1)
         for name, values in (("specular", specular), ("shininess", shininess))
     ]
-    return _blinn_phong(Options(), color, *directions, *gloss)[0]  # type: ignore[no-any-return]
+    return _blinn_phong(Options(), color, *directions, *gloss)[0]
 
 
 def portable(options: Options, color: Tensor, *others: Tensor) -> tuple[Tensor]:

@@ -43,7 +43,7 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, wiring: Wiri
     """`sparse_conv` on checked tensors: [M, Ci] to [`wiring.outputs`, Co]."""
     plans = *wiring.forward, *(wiring.backward or (None, None, None))
     (result,) = _convolve(Options(wiring.outputs), features, weight.flatten(0, -3), bias, *plans)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def portable(

@@ -18,7 +18,7 @@ def find_neighbours(
     shifts: Tensor,  # [Q] int64
 ) -> Tensor:  # [Q, M] int32
     """For each shift and row, the row whose key is greater by that shift; -1 if there is none."""
-    return _find(Options(), keys, rows, shifts)[0]  # type: ignore[no-any-return]
+    return _find(Options(), keys, rows, shifts)[0]
 
 
 def portable(options: Options, keys: Tensor, rows: Tensor, shifts: Tensor) -> tuple[Tensor]:

@@ -36,7 +36,7 @@ def place_points(
     if owners is not None:
         checks.integer(where, "owners", owners, (points.shape[-2],))
         checks.index_range_on_cpu(where, "owners", owners, rotations.shape[0])
-    return _place_points(Options(), points, rotations, translations, scales, owners)[0]  # type: ignore[no-any-return]
+    return _place_points(Options(), points, rotations, translations, scales, owners)[0]
 
 
 def portable(

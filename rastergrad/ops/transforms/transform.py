@@ -27,7 +27,7 @@ def transform_points(
     A point that is not finite stays so, and adds nothing to the matrices' gradient.
     """
     batch, matrices, points = _checked("transform_points", matrices, points)
-    return _transform_points(Options(batch), matrices, points, None, None)[0]  # type: ignore[no-any-return]
+    return _transform_points(Options(batch), matrices, points, None, None)[0]
 
 
 @shortcut
@@ -45,7 +45,7 @@ def project_points(
     focal = checks.geometry(where, "focal", focal, (1, 2), (batch, 2))
     center = checks.geometry(where, "center", center, (1, 2), (batch, 2))
     options = Options(batch, frustum, perspective)
-    return _transform_points(options, matrices, points, focal, center)[0]  # type: ignore[no-any-return]
+    return _transform_points(options, matrices, points, focal, center)[0]
 
 
 def _checked(where: str, matrices: Tensor, points: Tensor) -> tuple[int, Tensor, Tensor]:

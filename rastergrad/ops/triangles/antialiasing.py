@@ -50,7 +50,7 @@ def antialias(
         depth = checks.geometry(where, "fragments.depth", fragments.depth, pixels).detach()
     checks.floating(where, "color", color, (*pixels, "C"))
     checks.shape(where, "clip", clip, (pixels[0], "V", 4), (1, "V", 4))
-    return _antialias(Options(), color, clip, faces, opposite, face, depth)[0]  # type: ignore[no-any-return]
+    return _antialias(Options(), color, clip, faces, opposite, face, depth)[0]
 
 
 def portable(

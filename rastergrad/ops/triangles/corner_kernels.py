@@ -93,8 +93,8 @@ def scatter_corners(
 ) -> None:
     """Add a, b and c [N, C] to the corners. Lanes that share a face add up first."""
     face = tl.where(rows.valid, rows.face, -1)
-    # Wide rows spread over the warp, which parts neighbouring pixels.
-    if a.shape[1] > 4 or tl.min(face) == tl.max(face):
+    # Wide rows spread over the warp, which parts neighbouring pixels, and they make tiles small.
+    if a.shape[1] > 4 or a.shape[0] < 32 or tl.min(face) == tl.max(face):
         a, b, c, mask = _pooled(face, a, b, c)
     else:
         for step in tl.static_range(4):  # across, down, across and down a patch of 4×4 pixels

@@ -25,7 +25,7 @@ def opposite_vertices(faces: Tensor) -> Tensor:  # [F, 3] -> [F, 3] int32
     checks.integer(where, "faces", faces, ("F", 3))
     if faces.shape[0] > MAX_FACES:
         raise ValueError(f"{where}: faces must be at most {MAX_FACES}, got {faces.shape[0]}")
-    return _opposite_vertices(Options(), faces)[0]  # type: ignore[no-any-return]
+    return _opposite_vertices(Options(), faces)[0]
 
 
 def portable(options: Options, faces: Tensor) -> tuple[Tensor]:

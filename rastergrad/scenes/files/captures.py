@@ -14,6 +14,7 @@ from rastergrad.scenes.files import colmap, transforms
 from rastergrad.scenes.files.errors import FileError, PathLike, blaming
 from rastergrad.scenes.files.images import stored_size
 from rastergrad.scenes.files.references import child_named
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.views import View
 
 _MODEL_FOLDERS = ".", "sparse/0", "sparse"
@@ -79,8 +80,7 @@ class Capture:
         It is on the device of the geometry `like`, and the cameras are in that dtype.
         """
         cameras = self.cameras
-        height, width = (round(n * min(side / max(cameras.size), 1)) for n in cameras.size)
-        cameras = cameras.resized((height, width)).to(like.dtype).to(like.device)
+        cameras = cameras.resized(size_within(cameras.size, side)).to(like.dtype).to(like.device)
         photos = self.photos(cameras.size).to(like.device)
         return cameras, photos[..., :3].contiguous(), photos[..., 3:].contiguous()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.srgb import OFFSET
 from rastergrad.scenes.fitting import planes
 
@@ -56,7 +57,7 @@ class Correction:
         if shade:
             prior = _SHADING_PRIOR * whole + planes.TINY
             for count in _SHADING_CELLS:
-                local = planes.blur(planes.shrink(sums[:6], planes.size_within(cells, count)))
+                local = planes.blur(planes.shrink(sums[:6], size_within(cells, count)))
                 excess, leverage = planes.stretch(local, cells).split(3)
                 step = (excess + prior * step) / (leverage + prior)
             self.shading = _KEPT * self.shading + _GAIN_STEP * (step - overall).clamp(-0.5, 0.5)
@@ -94,7 +95,7 @@ class Correction:
 
 
 def cell_grid(size: tuple[int, int], cells: int = _CELLS) -> tuple[int, int]:
-    return planes.size_within(size, min(cells, max(size) // 2 + 1))
+    return size_within(size, min(cells, max(size) // 2 + 1))
 
 
 def amplified(colors: Tensor, gain: Tensor) -> Tensor:

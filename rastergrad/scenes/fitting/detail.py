@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from rastergrad.scenes.files.sizes import scaled_size
 from rastergrad.scenes.fitting import planes
-from rastergrad.scenes.fitting.streaming import Ranks
+from rastergrad.scenes.fitting.ranks import Ranks
 
 # Reading a photo between its pixels, a viewer's lookup and its pixel blur by variances of about
 # 1/6, 1/16 and 1/12. This share of `planes.blur`, whose variance is 1/2, makes up for them.
@@ -24,7 +25,7 @@ def sharpened(photo: Tensor, used: Tensor) -> Tensor:
 def grain(photo: Tensor, used: Tensor) -> Tensor:  # [1, H, W]
     """The changes of brightness within a few pixels."""
     grey = photo.mean(0, keepdim=True)
-    cells = planes.scaled_size((used.shape[0], used.shape[1]), 1 / _GRAIN_PIXELS)
+    cells = scaled_size((used.shape[0], used.shape[1]), 1 / _GRAIN_PIXELS)
     return grey - planes.local_mean(grey, used, cells)
 
 

@@ -18,18 +18,19 @@ from rastergrad.scenes.files.atomic import check_writable, write_files
 from rastergrad.scenes.files.captures import Capture, load_capture
 from rastergrad.scenes.files.errors import FileError, PathLike
 from rastergrad.scenes.files.meshes import encode_mesh, load_mesh_and_sources
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.srgb import srgb_to_linear
 from rastergrad.scenes.files.views import View
-from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.agreement import check_agreement
 from rastergrad.scenes.fitting.atlas import Atlas, make_atlas
 from rastergrad.scenes.fitting.observations import Observations
+from rastergrad.scenes.fitting.ranks import Ranks
 from rastergrad.scenes.fitting.report import report_page
 from rastergrad.scenes.fitting.results import PhotoResult, TextureFit, measure
 from rastergrad.scenes.fitting.sight import Shape
 from rastergrad.scenes.fitting.solver import Solver
-from rastergrad.scenes.fitting.streaming import Progress, Ranks, quietly
 from rastergrad.scenes.fitting.survey import survey
+from rastergrad.scenes.progress import Progress, quietly
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 16384
 _LARGEST_DEFAULT_ON_CPU, _LARGEST_DEFAULT = 4096, 8192
@@ -143,7 +144,7 @@ def _fit(
     progress("Laying out the texture", 1, 1)
     factor = _photo_factor(shape, atlas, density)
     sizes = {
-        view: planes.size_within(
+        view: size_within(
             view.camera.size, max(round(max(view.camera.size) * factor), _SMALLEST_PHOTO)
         )
         for view in densities

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.scenes.files.sizes import scaled_size
 from rastergrad.scenes.files.views import View, resample
 from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.atlas import Atlas
@@ -43,7 +44,7 @@ class Observation:
         self.texels = index.int()
         # Smoothed, so that the facets of a rough mesh do not show in the blend.
         facets = torch.stack([sight.cosine.abs(), sight.density])
-        cosine, density = planes.local_mean(facets, sight.trust, planes.scaled_size(size, 1 / 4))
+        cosine, density = planes.local_mean(facets, sight.trust, scaled_size(size, 1 / 4))
         self.density = density / texels.size  # [H, W], of the order of 1
         brightest = undistorted[:3].amax(0)
         unclipped = torch.where((brightest > _CLIPPED) & (brightest <= 1 + 1e-4), _CLIPPED_TRUST, 1)

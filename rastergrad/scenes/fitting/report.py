@@ -4,6 +4,7 @@ import base64
 from html import escape
 
 from rastergrad.scenes.files.images import encode_image
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.results import ERROR_MAGNIFICATION, PhotoResult, TextureFit
 
@@ -25,7 +26,7 @@ img { display: block; max-width: 100%; }
 def report_page(fit: TextureFit, title: str) -> bytes:
     size = len(fit.mesh.texture.image)
     texture = fit.mesh.texture.image.detach().permute(2, 0, 1)
-    preview = planes.shrink(texture, planes.size_within((size, size), _PREVIEW_SIDE))
+    preview = planes.shrink(texture, size_within((size, size), _PREVIEW_SIDE))
     pictured = sorted((p for p in fit.photos if p.picture), key=lambda photo: not photo.held_out)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',

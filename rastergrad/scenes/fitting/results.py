@@ -11,6 +11,7 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.render.mesh import Mesh
 from rastergrad.scenes.files.images import encode_image
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.srgb import GAMMA, OFFSET
 from rastergrad.scenes.fitting import corrections, planes
 from rastergrad.scenes.fitting.observations import Observation
@@ -74,7 +75,7 @@ def measure(
     mean_square = float(error.square().mean(0).sum() / used.sum().clamp(min=1))
     picture = None
     if pictured:
-        size = planes.size_within(observation.size, _PICTURE_SIDE)
+        size = size_within(observation.size, _PICTURE_SIDE)
         strip = [
             planes.shrink(image, size) for image in (whole, render, ERROR_MAGNIFICATION * error)
         ]

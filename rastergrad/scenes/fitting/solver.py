@@ -17,15 +17,17 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.views import View, resample
 from rastergrad.scenes.fitting import corrections, detail, planes
 from rastergrad.scenes.fitting.atlas import Atlas
 from rastergrad.scenes.fitting.corrections import Correction
 from rastergrad.scenes.fitting.observations import Observation, Observations
+from rastergrad.scenes.fitting.ranks import Ranks
 from rastergrad.scenes.fitting.sight import Shape
 from rastergrad.scenes.fitting.smoothness import blurred, smoothed
-from rastergrad.scenes.fitting.streaming import Progress, Ranks
 from rastergrad.scenes.fitting.texels import Texels
+from rastergrad.scenes.progress import Progress
 
 
 class Stage(NamedTuple):
@@ -89,8 +91,7 @@ class Solver:
             reduction *= 2  # so that its many passes are over photos that stay in memory
         size = max(self.atlas.size // reduction, min(self.atlas.size, _SMALLEST_TEXTURE))
         sizes = [
-            planes.size_within(full, max(max(full) // reduction, _SMALLEST_PHOTO))
-            for full in self.sizes
+            size_within(full, max(max(full) // reduction, _SMALLEST_PHOTO)) for full in self.sizes
         ]
         texels = Texels(self.shape, self.atlas, size)
         return Observations(self.shape, self.atlas, texels, self.views, sizes)

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.views import View, resample
-from rastergrad.scenes.fitting import planes
+from rastergrad.scenes.fitting.ranks import Ranks
 from rastergrad.scenes.fitting.sight import Shape, Sight, usable
-from rastergrad.scenes.fitting.streaming import Progress, Ranks, read_ahead
+from rastergrad.scenes.fitting.streaming import read_ahead
+from rastergrad.scenes.progress import Progress
 
 _THUMBNAIL = 256
 
@@ -46,4 +48,4 @@ def survey(
 
 
 def thumbnail_size(view: View) -> tuple[int, int]:
-    return planes.size_within(view.camera.size, _THUMBNAIL)
+    return size_within(view.camera.size, _THUMBNAIL)
