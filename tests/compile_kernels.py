@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from rastergrad import ops
 from rastergrad.ops.core import checks, launch
+from rastergrad.ops.sampling import replica_kernels
 
 
 def compile_instead_of_launching(capability):
@@ -51,6 +52,7 @@ def all_kernels():
 
 def main(capability, *names):
     compiled = compile_instead_of_launching(int(capability))
+    replica_kernels.LEAST_LOOKUPS = 1  # or only a large call would launch their kernel
     with ops.use_schedule("kernels"):
         for name in names or EXERCISES:
             outputs_and_gradients(*EXERCISES[name]("cpu", 1))

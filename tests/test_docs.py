@@ -19,6 +19,7 @@ BRIEFLY = {
     r"rastergrad render": "--size 16",
     r"examples/": "--steps 2 --size 32",
     r"torchrun|benchmarks\.": "--device cpu",
+    r"benchmarks\.breadth": "64² --output times.json",
     r"benchmarks\.run": "--tasks rasterize --workloads small --output times.json",
 }
 # These pages show fragments, which use the reader's own variables.

@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "render": ["ops.core", "ops"],
     "compat": ["ops.core", "ops", "render"],
     "scenes.files": ["ops.core", "ops", "render"],
-    "scenes.fitting": ["ops.core", "ops", "render", "scenes.files"],
-    "scenes": ["ops.core", "ops", "render", "scenes.files", "scenes.fitting"],
-    "cli": ["scenes.files", "scenes.fitting", "scenes"],
+    "scenes.progress": [],
+    "scenes.fitting": ["ops.core", "ops", "render", "scenes.files", "scenes.progress"],
+    "scenes": ["ops.core", "ops", "render", "scenes.files", "scenes.progress", "scenes.fitting"],
+    "cli": ["scenes.files", "scenes.progress", "scenes.fitting", "scenes"],
     "": ["ops", "sparse", "render", "scenes.files", "scenes.fitting", "scenes"],
 }
 
