@@ -210,3 +210,14 @@ def test_offsets_past_32_bits(cuda):
 def test_bad_arguments(input, grid, options, message):
     with pytest.raises(ValueError, match=message):
         ops.grid_sample(torch.zeros(()).expand(input), torch.zeros(grid), **options)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "axes"), [("bicubic", 2), ("nearest", 2), ("bilinear", 3)])
+def test_the_default_on_cpu_has_pytorchs_gradients(mode, axes, padding):
+    inputs = torch.rand(2, 3, *[4] * axes), 3 * torch.rand(2, *[3] * axes, axes) - 1.5
+    ours, theirs = (
+        outputs_and_gradients(lambda *x, f=f: f(*x, mode, padding, True), inputs)
+        for f in (ops.grid_sample, torch.nn.functional.grid_sample)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -1,7 +1,7 @@
 """Sampling of images and volumes at given points, as `torch.nn.functional.grid_sample` does it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,6 @@ from rastergrad.ops.sampling.sampler import SUPPORT, Filter, Sampler, Wrap
 MAX_TEXELS = 2**31 - 1
 # Far outside the input, PyTorch's reflections lose their precision and its indices overflow.
 _PYTORCH_REACH = 16
-_PYTORCH_HAS_SECOND_DERIVATIVES = torch.__version__ >= "2.13"
 
 
 class Options(NamedTuple):
@@ -58,7 +57,7 @@ def grid_sample(
     sampler = Sampler(mode, padding_mode, padding_mode, align_corners=bool(align_corners))
     channels_last = not input.is_contiguous() and input.movedim(1, -1).is_contiguous()
     if _pytorch_serves(input, grid, sampler):
-        sampled = F.grid_sample(input.to(grid.dtype), grid, mode, padding_mode, bool(align_corners))
+        sampled: Tensor = _ByPyTorch.apply(sampler, input.to(grid.dtype), grid)
         if channels_last:
             sampled = sampled.movedim(1, -1).contiguous().movedim(-1, 1)
         return sampled.to(input.dtype)
@@ -73,16 +72,36 @@ def _pytorch_serves(input: Tensor, grid: Tensor, sampler: Sampler) -> bool:
         return False
     if torch.compiler.is_compiling():
         return False
-    differentiated = torch.is_grad_enabled() and (input.requires_grad or grid.requires_grad)
     return (
         sampler.wrap_u != "repeat"
         and (sampler.filter != "bicubic" or input.dim() == 4)
         and len(input) == len(grid)
         and input.dtype.itemsize <= grid.dtype.itemsize
-        and (_PYTORCH_HAS_SECOND_DERIVATIVES or not differentiated)
         and grid.numel() > 0
         and bool(grid.detach().abs().max() <= _PYTORCH_REACH)
     )
+
+
+class _ByPyTorch(torch.autograd.Function):
+    """PyTorch's kernels, and the portable code for second derivatives, which some releases lack."""
+
+    @staticmethod
+    def forward(ctx: Any, sampler: Sampler, input: Tensor, grid: Tensor) -> Tensor:
+        ctx.sampler = sampler
+        ctx.save_for_backward(input, grid)
+        return F.grid_sample(input, grid, sampler.filter, sampler.wrap_u, sampler.align_corners)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        sampler, inputs, needed = ctx.sampler, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled():
+            options, inputs = Options(sampler, False), [t.view_as(t) for t in inputs]
+            return None, *_sample.portable_gradients(options, needed, inputs, [grad], True)
+        aten = torch.ops.aten
+        kernel = aten.grid_sampler_2d_backward if grad.dim() == 4 else aten.grid_sampler_3d_backward
+        mode = ("bilinear", "nearest", "bicubic").index(sampler.filter)
+        padding = ("zeros", "border", "reflection").index(sampler.wrap_u)
+        return None, *kernel(grad, *inputs, mode, padding, sampler.align_corners, needed)
 
 
 def portable(options: Options, input: Tensor, grid: Tensor) -> tuple[Tensor]:
