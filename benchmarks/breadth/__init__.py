@@ -1,1 +1,1 @@
-"""Every feature through every interface, on inputs that the kernels were not tuned to."""
+"""Every feature through every interface, on a wide range of inputs."""

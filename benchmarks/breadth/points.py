@@ -54,7 +54,7 @@ def _case(
     opacity: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> Callable[[Setting], Iterator[Entry]]:
-    """PyTorch3D needs a K, and `Scene.render` takes none, so they meet only where K is ample."""
+    """PyTorch3D needs a K and `Scene.render` takes none, so a case has one of the two."""
 
     def case(setting: Setting) -> Iterator[Entry]:
         points, size = positions(setting).to(setting.device), setting.size(side)
