@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._dynamo  # it lists the attributes of tensors, so it must load before they change
 from exercises import EXERCISES
 from harness import kernel_device, outputs_and_gradients, relative_error, soup
 from torch.utils.checkpoint import checkpoint
