@@ -10,6 +10,7 @@ CAPTURE is a folder that also holds mesh.ply.
 
 import argparse
 import importlib.util
+import itertools
 import json
 import resource
 import statistics
@@ -31,6 +32,7 @@ from rastergrad.scenes.fitting.sight import Shape
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE, HOLD_OUT = 2048, 4
+ADAM_RATES, ADAM_SMOOTHNESS = (0.003, 0.01, 0.03), (0.0, 0.01, 0.03, 0.1)
 ADAM_CHECKS = 10, 20, 30, 50, 75, 100, 150, 200, 300, 500
 
 
@@ -70,8 +72,8 @@ def fit(arguments: argparse.Namespace) -> None:
     goal = judge(rg.linear_to_srgb(textured.texture.image))
     report("fit", first_seconds=first, seconds=seconds, psnr=goal)
     if DEVICE.type == "cuda" and importlib.util.find_spec("nvdiffrast"):
-        for rate in 0.003, 0.01, 0.03:
-            adam(textured, cameras[~held_out], photos[~held_out], rate, judge, goal)
+        for rate, smoothness in itertools.product(ADAM_RATES, ADAM_SMOOTHNESS):
+            adam(textured, cameras[~held_out], photos[~held_out], rate, smoothness, judge, goal)
 
 
 @torch.no_grad()
@@ -91,6 +93,7 @@ def adam(
     cameras: rg.Camera,
     photos: Tensor,
     rate: float,
+    smoothness: float,
     judge: Callable[[Tensor], float],
     goal: float,
 ) -> None:
@@ -107,7 +110,10 @@ def adam(
         uv, uv_slopes = dr.interpolate(mesh.uv[None], found, mesh.uv_faces, slopes, "all")
         color = dr.texture(texture, uv, uv_slopes, boundary_mode="clamp")
         used = (found[..., 3:] > 0) * photos[..., 3:]
-        return ((color * gains / gains.mean(0) - photos[..., :3]) * used).square().mean()
+        error = ((color * gains / gains.mean(0) - photos[..., :3]) * used).square().mean()
+        if not smoothness:
+            return error
+        return error + smoothness * sum(texture.diff(dim=d).square().mean() for d in (1, 2))
 
     def steps(count: int) -> None:
         for _ in range(count):
@@ -125,6 +131,7 @@ def adam(
     report(
         "adam",
         rate=rate,
+        smoothness=smoothness,
         best_psnr=best,
         best_step=at_step,
         best_seconds=after,

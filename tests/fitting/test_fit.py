@@ -122,6 +122,25 @@ def test_the_sky_stays_off_an_oversized_mesh_without_masks():
     assert image[..., 1:].max() < 0.01
 
 
+def test_a_branch_against_a_clipped_sky_does_not_darken_the_rim():
+    square = torch.tensor([[-0.6, -0.6, 0], [0.6, -0.6, 0], [0.6, 0.6, 0], [-0.6, 0.6, 0]])
+    faces = torch.tensor([[0, 1, 2], [0, 2, 3]])
+    views = rg.Camera.look_at([[0.15 * k, 0, 3] for k in range(-3, 4)], size=(256, 256))
+    wall = photograph(rg.Mesh(square, faces, texture=rg.Texture.constant((0.3, 0.2, 0.1))), views)
+    photos = wall[..., :3] + 1 - wall[..., 3:]
+    photos[0, :, :128] = 0.01
+    result = fit(rg.Mesh(1.06 * square, faces), views, photos, size=256)
+    front = photograph(result.mesh, views[3])[0]
+    assert front[front[..., 3] == 1][:, 0].min() > 0.15
+
+
+def test_overexposed_photos_do_not_dull_bright_colours():
+    truth, views = sphere(1.7 * pattern()), cameras(16)
+    photos = photograph(truth, views)[..., :3]
+    photos[::3] = (2.5 * photos[::3]).clamp(max=1)
+    assert psnr(fit(sphere(), views, photos).mesh, truth) > 36  # 33 if clipping is not heeded
+
+
 def test_unfitted_texels(device, tmp_path):
     vertices = torch.tensor([[-0.5, -0.5, 0], [0.5, -0.5, 0], [0.5, 0.5, 0], [-0.5, 0.5, 0]])
     grey = rg.srgb_to_linear(torch.full((1, 1, 3), 100 / 255))

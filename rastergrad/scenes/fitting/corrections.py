@@ -10,16 +10,19 @@ from rastergrad.scenes.files.srgb import OFFSET
 from rastergrad.scenes.fitting import planes
 
 # Cells along a photo's longer side: for its gain and warp, and for its outliers.
-_CELLS, _OUTLIER_CELLS = 48, 192
+_CELLS, _OUTLIER_CELLS = 48, 128
 # Shading is estimated from coarse to fine, each scale standing in where the next has no overlap.
 _SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
 # All photos move at once, so full steps would swing past each other.
-_GAIN_STEP, _WARP_STEP = 0.7, 0.5
+_GAIN_STEP, _WARP_STEP = 0.85, 0.7
 _DARK = 0.3  # below this a colour says less and less about exposure
 # What is left of shading and warps after each pass. They must not carry the texture away.
 _KEPT = 0.9
 _WARP_DAMPING = 0.05
 _OUTLIER_SCALE = 3.0  # times the typical error
+# A steeper fall would pick one photo wherever wrong geometry makes all of them disagree.
+_OUTLIER_POWER = 1.75
+_CLIPPED, _CLIPPED_TRUST = 0.99, 0.1
 
 
 @dataclass
@@ -112,6 +115,14 @@ def inliers(residual: Tensor, weight: Tensor, noise: float) -> tuple[Tensor, Ten
     )
     typical = error.where(share > 0, torch.nan).nanmedian().sqrt()
     error = torch.max_pool2d(error, 3, 1, 1)  # an intruder's rim is suspect too
-    return planes.stretch((1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -2, weight.shape)[
-        0
-    ], typical
+    trusted = (1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -_OUTLIER_POWER
+    return planes.stretch(trusted, weight.shape)[0], typical
+
+
+def unclipped(stored: Tensor, residual: Tensor) -> Tensor:
+    """Weights [H, W] that fall where a `stored` photo [3, H, W] clips below the render.
+
+    Against anything darker, a clipped pixel is as good a witness as any.
+    """
+    falls_short = ((stored - 1).abs() < 1 - _CLIPPED) & (residual < 0)
+    return torch.where(falls_short.any(0), _CLIPPED_TRUST, 1)

@@ -8,8 +8,8 @@ from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.ranks import Ranks
 
 # Reading a photo between its pixels, a viewer's lookup and its pixel blur by variances of about
-# 1/6, 1/16 and 1/12. This share of `planes.blur`, whose variance is 1/2, makes up for them.
-_SHARPENING = 0.6
+# 1/6, 1/6 and 1/12. This share of `planes.blur`, whose variance is 1/2, makes up for them.
+_SHARPENING = 5 / 6
 _GRAIN_PIXELS = 8
 # The share of the photos' disagreement that is laid to their grain. The rest is coarser.
 _GRAIN_SHARE = 0.4

@@ -20,9 +20,11 @@ from rastergrad.scenes.fitting.texels import Texels
 _SAMPLER, _BIAS = ops.Sampler(wrap_u="border", wrap_v="border", anisotropy=2), -1.0
 # Observations are kept from pass to pass up to this many bytes. The rest are made anew.
 KEPT_BYTES = {"cpu": 768 << 20, "cuda": 4 << 30}
-_CLIPPED, _CLIPPED_TRUST = 0.99, 0.1
 # Background is looked for within this share of a photo's longer side from the outline.
 _RIM, _RIM_CELLS, _CLEAR_DIFFERENCE = 0.02, 24, 0.2
+# And only at cosines below this. Elsewhere, dropping the sky would let any one stray photo decide.
+_GRAZING = 0.5
+_COSINE_POWER = 0.25
 
 
 class Observation:
@@ -46,10 +48,8 @@ class Observation:
         facets = torch.stack([sight.cosine.abs(), sight.density])
         cosine, density = planes.local_mean(facets, sight.trust, scaled_size(size, 1 / 4))
         self.density = density / texels.size  # [H, W], of the order of 1
-        brightest = undistorted[:3].amax(0)
-        unclipped = torch.where((brightest > _CLIPPED) & (brightest <= 1 + 1e-4), _CLIPPED_TRUST, 1)
-        self.weight = sight.trust * unclipped * cosine.sqrt()  # [H, W]
-        self.weight *= ~_shows_background(undistorted[:3], sight.covered)
+        background = _shows_background(undistorted[:3], sight.covered) & (cosine < _GRAZING)
+        self.weight = sight.trust * cosine**_COSINE_POWER * ~background  # [H, W]
         self.nearness = _relative_nearness(sight)
 
     @property

@@ -37,9 +37,9 @@ class Stage(NamedTuple):
 
 
 # At first all views have one vote, so that a near one cannot outvote the rest on what is there.
-STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 1.5)
+STAGES = Stage(4, 8, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 2.0)
 # The first texture is patchy with the photos' exposures, and shading would take that up for good.
-_PASSES_BEFORE_SHADING = 6
+_PASSES_BEFORE_SHADING = 5
 _LOW_BAND_CELLS = 32  # along a photo's longer side
 _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
 _LARGE_TEXTURE = 4096
@@ -147,8 +147,9 @@ class Solver:
         """
         rendered, (warped, weight) = observation.render(texture), observation.photo(correction.warp)
         render, photo = rendered[:3], correction.exposed(warped)
-        trusted, error = corrections.inliers(photo - render, weight, self._noise)
-        weight = weight * trusted
+        residual = photo - render
+        trusted, error = corrections.inliers(residual, weight, self._noise)
+        weight = weight * trusted * corrections.unclipped(warped, residual)
         # Corrections keep off the outermost pixels, whose renders reach texels that are not fitted.
         inner = weight * (planes.distance_inside(weight > 0, 3) == 3)
         if self._passes:
