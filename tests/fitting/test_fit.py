@@ -1,6 +1,7 @@
 """The fit against known textures, under each fault that real captures have."""
 
 import json
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,12 @@ from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_cap
 
 import rastergrad as rg
 from rastergrad.render.camera import rigid_transform
-from rastergrad.scenes.fitting import detail, observations
+from rastergrad.scenes.fitting import batches, detail, observations
+from rastergrad.scenes.fitting.agreement import check_agreement
 from rastergrad.scenes.fitting.ranks import Ranks
+from rastergrad.scenes.fitting.sight import Shape
 
+pytestmark = pytest.mark.filterwarnings("error:the photos line up poorly")
 TRUTH = sphere(pattern())
 
 
@@ -209,6 +213,23 @@ def test_streamed_photos_give_the_same_texture_as_kept_ones(shoot, monkeypatch):
     assert torch.equal(fit(sphere(), *shoot, device="cpu").mesh.texture.image, kept)
 
 
+def test_batches_give_the_same_fit_as_single_photos(device, monkeypatch):
+    """With two sizes, and a focal length of its own for each photo."""
+    views = []
+    for size, count in (64, 7), (80, 5):
+        shots = cameras(count, size, azimuth=size)
+        shots = replace(shots, focal=shots.focal * torch.linspace(0.9, 1.3, count)[:, None])
+        photos = photograph(TRUTH, shots)[..., :3] * (0.7 + 0.6 * torch.rand(count, 1, 1, 3))
+        views += rg.Capture.from_tensors(shots, photos).views
+    results = []
+    for items in 1, 1 << 24:
+        monkeypatch.setitem(batches.BATCH_ITEMS, torch.device(device).type, items)
+        results.append(rg.fit_texture(TRUTH, rg.Capture(views), size=128, device=device))
+    single, together = ([(p.coverage, p.psnr, *p.gain) for p in r.photos] for r in results)
+    torch.testing.assert_close(together, single, atol=0, rtol=2e-3)
+    torch.testing.assert_close(*(r.mesh.texture.image for r in results), atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -236,10 +257,31 @@ def test_disagreement_is_named_before_the_fit(shoot, tmp_path, spoil, cause):
     assert "Fitting" not in steps
 
 
+def test_turned_walls_are_noticed_from_inside():
+    """Sky above and ground below line up on any walls."""
+    sky = torch.linspace(15, -15, 768).sigmoid()[:, None, None] * 0.8
+    yard = sphere(0.3 * pattern(96) + sky)
+    yard.vertices.data *= torch.tensor([4.0, 9.0, 3.0])
+    eyes = torch.tensor([[0.4 * k - 1.0, 0.0, 0.0] for k in range(6)])
+    views = rg.Camera.look_at(eyes, [0.0, 0.0, -3.0], size=(256, 256))
+    turned = rg.Mesh(yard.vertices[:, [0, 2, 1]] * torch.tensor([1, 1, -1]), yard.faces)
+    with pytest.raises(ValueError, match="seems turned"):
+        fit(turned, views, photograph(yard, views))
+
+
+@pytest.mark.parametrize("cells", [2, 12])
+def test_a_mesh_that_is_a_little_too_large_is_not_refused(cells):
+    views = cameras(10, 256)
+    capture = rg.Capture.from_tensors(views, photograph(sphere(pattern(cells)), views)[..., :3])
+    with warnings.catch_warnings(action="ignore"):
+        assert check_agreement(Shape(sphere(radius=1.03), "cpu"), capture) == (None, "")
+
+
 @pytest.mark.parametrize("mesh_is_turned", [False, True])
 def test_mesh_in_either_of_nerfstudios_worlds(shoot, mesh_is_turned):
     views, photos = shoot
-    turn = torch.tensor([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]])
+    # With a shift, since a sphere could be turned unnoticed.
+    turn = torch.tensor([[0.0, 1, 0, 0.4], [1, 0, 0, 0], [0, 0, -1, 0.3], [0, 0, 0, 1]])
     if not mesh_is_turned:
         views = replace(views, camera_from_world=views.camera_from_world @ turn.inverse())
     capture = replace(

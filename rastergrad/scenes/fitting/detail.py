@@ -16,16 +16,16 @@ _GRAIN_SHARE = 0.4
 _LEAST_WEIGHT = 1e-6
 
 
-def sharpened(photo: Tensor, used: Tensor) -> Tensor:
-    """`photo` [3, H, W], with no halo from the pixels where `used` [H, W] is 0."""
-    total, share = planes.blur(torch.cat([photo * used, used[None]])).split(3)
-    return photo.lerp(total / (share + planes.TINY), -_SHARPENING)
+def sharpened(photos: Tensor, used: Tensor) -> Tensor:
+    """`photos` [3, B, H, W], with no halo from the pixels where `used` [B, H, W] is 0."""
+    total, share = planes.blur(torch.cat([photos * used, used[None]])).split(3)
+    return photos.lerp(total / (share + planes.TINY), -_SHARPENING)
 
 
-def grain(photo: Tensor, used: Tensor) -> Tensor:  # [1, H, W]
+def grain(photos: Tensor, used: Tensor) -> Tensor:  # [1, B, H, W]
     """The changes of brightness within a few pixels."""
-    grey = photo.mean(0, keepdim=True)
-    cells = scaled_size((used.shape[0], used.shape[1]), 1 / _GRAIN_PIXELS)
+    grey = photos.mean(0, keepdim=True)
+    cells = scaled_size((used.shape[1], used.shape[2]), 1 / _GRAIN_PIXELS)
     return grey - planes.local_mean(grey, used, cells)
 
 
@@ -40,7 +40,7 @@ class Consensus:
         self._sums = torch.zeros(count, 3, device=device)
 
     def add(self, texels: Tensor, band: Tensor, grain: Tensor) -> None:
-        """One photo at `texels` [K]: its weighted residual and weight [K, 4], and grain [K]."""
+        """What photos give `texels` [K]: weighted residual and weight [K, 4], and grain [K]."""
         residual, weight = band[:, :3].mean(1), band[:, 3]
         terms = residual.square() / (weight + planes.TINY), weight.square(), weight * grain
         self._sums.index_add_(0, texels, torch.stack(terms, 1))

@@ -123,13 +123,11 @@ def _fit(
     shape = Shape(mesh, device)
     views = _agreeing_views(shape, capture, ranks)
     held_out = set(views[hold_out - 1 :: hold_out] if hold_out else ())
-    glimpses, density = survey(shape, views, held_out, ranks, progress)
-    unusable = {
-        view.name: g.unusable for view, g in zip(views, glimpses, strict=True) if g.unusable
-    }
-    densities = {view: g.density for view, g in zip(views, glimpses, strict=True) if not g.unusable}
+    faults, density = survey(shape, views, held_out, ranks, progress)
+    unusable = {view.name: fault for view, fault in zip(views, faults, strict=True) if fault}
+    usable = [view for view, fault in zip(views, faults, strict=True) if not fault]
     # One or two of many cameras can catch a mesh by chance.
-    if not densities.keys() - held_out or len(densities) < min(len(views) / 4, 3):
+    if held_out.issuperset(usable) or len(usable) < min(len(views) / 4, 3):
         causes = " or ".join(sorted(set(unusable.values())))
         count = f"{len(unusable)} of {len(views)}"
         raise _disagreement(
@@ -147,9 +145,9 @@ def _fit(
         view: size_within(
             view.camera.size, max(round(max(view.camera.size) * factor), _SMALLEST_PHOTO)
         )
-        for view in densities
+        for view in usable
     }
-    fitted, spared = ([v for v in densities if (v in held_out) == out] for out in (False, True))
+    fitted, spared = ([v for v in usable if (v in held_out) == out] for out in (False, True))
     mine = ranks.share(fitted)
     solver = Solver(shape, atlas, mine, [sizes[view] for view in mine], ranks)
     observed = solver.solve(progress)
@@ -170,7 +168,7 @@ def _fit(
             srgb_to_linear(solver.texture[..., :3].clamp(min=0)).to(home), wrap="border"
         ),
     )
-    photos = [results[view] for view in densities]
+    photos = [results[view] for view in usable]
     return TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)
 
 
@@ -213,16 +211,10 @@ def _measured(
     progress: Progress,
 ) -> dict[View, PhotoResult]:
     pictured = set(views[:: math.ceil(len(views) / _MOST_PICTURES) or 1])
-    areas, results = observations.texels.areas / observations.texels.areas.sum(), []
-    for view, observation in zip(observations.views, observations, strict=True):
-        results.append(
-            measure(
-                view.name, observation, texture, areas, held_out=held_out, pictured=view in pictured
-            )
-        )
-        progress(
-            "Measuring held-out photos" if held_out else "Measuring",
-            len(results),
-            len(observations.views),
-        )
+    areas = observations.texels.areas / observations.texels.areas.sum()
+    step = "Measuring held-out photos" if held_out else "Measuring"
+    results: list[PhotoResult] = []
+    for observation in observations:
+        results += measure(observation, texture, areas, held_out=held_out, pictured=pictured)
+        progress(step, len(results), len(observations.views))
     return dict(zip(views, ranks.collect(results), strict=True))

@@ -1,4 +1,4 @@
-"""Small filters on images that are stored as planes, [C, H, W]."""
+"""Small filters on images that are stored as planes: [C, H, W], or [C, B, H, W] for B views."""
 
 import torch
 import torch.nn.functional as F
@@ -12,35 +12,43 @@ def shrink(planes: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def stretch(planes: Tensor, size: tuple[int, ...]) -> Tensor:
-    return F.interpolate(planes[None], size, mode="bilinear")[0]
+    stretched = F.interpolate(planes.flatten(0, -3)[None], size, mode="bilinear")[0]
+    return torch.unflatten(stretched, 0, planes.shape[:-2])
+
+
+def warped(planes: Tensor, grid: Tensor, mode: str = "bilinear", padding: str = "border") -> Tensor:
+    """`planes` [C, B, H, W] read at `grid` [B, H, W, 2], which spans them from -1 to 1."""
+    samples = F.grid_sample(planes.transpose(0, 1), grid, mode, padding, align_corners=False)
+    return samples.transpose(0, 1).contiguous()
 
 
 def blur(planes: Tensor) -> Tensor:
     """A 3×3 tent filter."""
     padded = F.pad(planes, (1, 1, 1, 1), mode="replicate")
-    rows = torch.add(padded[:, :-2] + padded[:, 2:], padded[:, 1:-1], alpha=2)
+    rows = torch.add(padded[..., :-2, :] + padded[..., 2:, :], padded[..., 1:-1, :], alpha=2)
     return torch.add(rows[..., :-2] + rows[..., 2:], rows[..., 1:-1], alpha=2) / 16
 
 
 def local_mean(planes: Tensor, weight: Tensor, cells: tuple[int, int]) -> Tensor:
-    """The mean under `weight` [H, W] around each pixel, as smooth as an image of `cells` pixels."""
-    total, share = blur(shrink(planes * weight, cells)), blur(shrink(weight[None], cells))
-    return stretch(total / (share + TINY), weight.shape)
+    """The mean under `weight` [B, H, W] around each pixel, as smooth as an image of `cells`."""
+    total, share = blur(shrink(planes * weight, cells)), blur(shrink(weight, cells))
+    return stretch(total / (share + TINY), weight.shape[1:])
 
 
-def slopes(planes: Tensor) -> tuple[Tensor, Tensor]:
+def slopes(planes: Tensor) -> Tensor:  # [B, H, W] to [2, B, H, W]
     """Twice the change per column, and per row."""
     padded = F.pad(planes, (1, 1, 1, 1), mode="replicate")
-    return padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2], padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
+    across, down = padded[:, 1:-1], padded[..., 1:-1]
+    return torch.stack([across[..., 2:] - across[..., :-2], down[:, 2:] - down[:, :-2]])
 
 
 def distance_inside(inside: Tensor, reach: int) -> Tensor:
-    """The steps [H, W], up to `reach`, to the border or a pixel that is not `inside`."""
+    """The steps [B, H, W], up to `reach`, to the border or a pixel that is not `inside`."""
     distance = F.pad(inside.to(torch.int16) * reach, (1, 1, 1, 1))
-    for lines in distance, distance.T:
+    for lines in distance.movedim(1, 0), distance.movedim(2, 0):
         for step in (1 << power for power in range(reach.bit_length())):
             if step < len(lines):
                 further = lines + step
                 lines[step:].clamp_(max=further[:-step])
                 lines[:-step].clamp_(max=further[step:])
-    return distance[1:-1, 1:-1]
+    return distance[:, 1:-1, 1:-1]

@@ -3,8 +3,11 @@
 import base64
 from html import escape
 
-from rastergrad.scenes.files.images import encode_image
+from torch import Tensor
+
+from rastergrad.scenes.files.images import encode_image, to_unit
 from rastergrad.scenes.files.sizes import size_within
+from rastergrad.scenes.files.srgb import linear_to_srgb
 from rastergrad.scenes.fitting import planes
 from rastergrad.scenes.fitting.results import ERROR_MAGNIFICATION, PhotoResult, TextureFit
 
@@ -27,7 +30,6 @@ def report_page(fit: TextureFit, title: str) -> bytes:
     size = len(fit.mesh.texture.image)
     texture = fit.mesh.texture.image.detach().permute(2, 0, 1)
     preview = planes.shrink(texture, size_within((size, size), _PREVIEW_SIDE))
-    pictured = sorted((p for p in fit.photos if p.picture), key=lambda photo: not photo.held_out)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -45,9 +47,13 @@ def report_page(fit: TextureFit, title: str) -> bytes:
     parts += [
         f"<h2>Photo | render | error × {ERROR_MAGNIFICATION}</h2>",
         "<p>Black parts of a render are not compared: background, masks and depth edges.</p>",
-        *(_figure(p.picture or b"", f"{p.name}, {_use(p)}, {p.psnr:.2f} dB") for p in pictured),
+        *(
+            _figure(to_unit(photo.picture), f"{photo.name}, {_use(photo)}, {photo.psnr:.2f} dB")
+            for photo in sorted(fit.photos, key=lambda photo: not photo.held_out)
+            if photo.picture is not None
+        ),
         "<h2>Texture</h2>",
-        _figure(encode_image(preview.permute(1, 2, 0), ".jpg"), f"Layout: {fit.layout}"),
+        _figure(linear_to_srgb(preview.permute(1, 2, 0)), f"Layout: {fit.layout}"),
         "</html>",
     ]
     return "\n".join(parts).encode(errors="replace")
@@ -69,6 +75,7 @@ def _table(heads: list[str], rows: list[list[str]]) -> str:
     return "\n".join(["<table>", line("th", heads), *(line("td", row) for row in rows), "</table>"])
 
 
-def _figure(jpeg: bytes, caption: str) -> str:
+def _figure(srgb: Tensor, caption: str) -> str:
+    jpeg = encode_image(srgb, ".jpg", linear=False)
     source, text = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", escape(caption)
     return f'<figure><img src="{source}" alt="{text}"><figcaption>{text}</figcaption></figure>'

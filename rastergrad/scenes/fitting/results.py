@@ -1,8 +1,7 @@
 """What a fit returns, and how each photo's figures are measured."""
 
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.render.mesh import Mesh
-from rastergrad.scenes.files.images import encode_image
+from rastergrad.scenes.files.images import to_bytes
 from rastergrad.scenes.files.sizes import size_within
 from rastergrad.scenes.files.srgb import GAMMA, OFFSET
+from rastergrad.scenes.files.views import View
 from rastergrad.scenes.fitting import corrections, planes
 from rastergrad.scenes.fitting.observations import Observation
 
@@ -27,9 +27,7 @@ class PhotoResult:
     coverage: float  # the share of the surface that it shows
     gain: tuple[float, ...]  # its R, G and B over the texture's, in linear light
     psnr: float  # of its render, in sRGB and after the gain, with no warp
-    picture: bytes | None = field(
-        repr=False
-    )  # JPEG of photo, render and error; not for every photo
+    picture: Tensor | None = field(repr=False)  # [H, W, 3] uint8: photo, render and error; for some
 
 
 @dataclass(frozen=True)
@@ -56,35 +54,30 @@ class TextureFit:
 
 
 def measure(
-    name: str,
     observation: Observation,
     texture: ops.Pyramid,
-    areas: Tensor,
+    areas: Tensor,  # [N] the texels' shares of the surface
     *,
     held_out: bool,
-    pictured: bool,
-) -> PhotoResult:
-    """`areas` [N] are the texels' shares of the surface."""
-    whole, weight = observation.photo()
+    pictured: Container[View],
+) -> Iterator[PhotoResult]:
+    whole, weight = observation.photos()
     used = weight > 0
-    photo, render = whole * used, observation.render(texture)[:3]
-    wanted, given = ((image + OFFSET) * used for image in (photo, render))
-    gain = (wanted * given).sum((1, 2)) / (given.square().sum((1, 2)) + planes.TINY)
-    render = corrections.amplified(render, gain[:, None, None]) * used
-    error = (photo.clamp(0, 1) - render.clamp(0, 1)).abs()
-    mean_square = float(error.square().mean(0).sum() / used.sum().clamp(min=1))
-    picture = None
-    if pictured:
-        size = size_within(observation.size, _PICTURE_SIDE)
-        strip = [
-            planes.shrink(image, size) for image in (whole, render, ERROR_MAGNIFICATION * error)
-        ]
-        picture = encode_image(torch.cat(strip, 2).permute(1, 2, 0), ".jpg", linear=False)
-    return PhotoResult(
-        name,
-        held_out,
-        float(areas.index_select(0, observation.texels).sum()),
-        tuple((gain**GAMMA).tolist()),
-        -10 * math.log10(max(mean_square, 1e-10)),
-        picture,
-    )
+    photos, render = whole * used, observation.render(texture)[:3]
+    wanted, given = ((images + OFFSET) * used for images in (photos, render))
+    gain = (wanted * given).sum((2, 3)) / (given.square().sum((2, 3)) + planes.TINY)
+    render = corrections.amplified(render, gain[..., None, None]) * used
+    error = (photos.clamp(0, 1) - render.clamp(0, 1)).abs()
+    mean_square = error.square().mean(0).sum((1, 2)) / used.sum((1, 2)).clamp(min=1)
+    psnrs, gains = (-10 * mean_square.clamp(min=1e-10).log10()).tolist(), (gain.T**GAMMA).tolist()
+    seen = areas.index_select(0, observation.texels.points).split(observation.texels.counts)
+    for k, view in enumerate(observation.batch.views):
+        picture = _picture(whole[:, k], render[:, k], error[:, k]) if view in pictured else None
+        coverage = float(seen[k].sum())
+        yield PhotoResult(view.name, held_out, coverage, tuple(gains[k]), psnrs[k], picture)
+
+
+def _picture(photo: Tensor, render: Tensor, error: Tensor) -> Tensor:
+    size = size_within((photo.shape[1], photo.shape[2]), _PICTURE_SIDE)
+    strip = [planes.shrink(image, size) for image in (photo, render, ERROR_MAGNIFICATION * error)]
+    return to_bytes(torch.cat(strip, 2).permute(1, 2, 0).contiguous()).cpu()

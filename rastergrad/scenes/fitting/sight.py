@@ -1,7 +1,8 @@
-"""What one camera sees of the mesh, and how well."""
+"""What a batch of cameras sees of the mesh, and how well."""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import Mesh, bounding_box
+from rastergrad.scenes.files.views import resample
 from rastergrad.scenes.fitting import planes
 
 # A bend in the depth image of more than this many pixel widths is an occluding edge.
@@ -22,10 +24,21 @@ _OPAQUE = 0.95
 _NEAR = 1e-5
 
 
-def usable(mask: Tensor) -> Tensor:
-    """A photo's `mask` [H, W] as 0 or 1, less the rim from which resampling would reach past it."""
-    hidden = (mask <= _OPAQUE).float()
-    return (planes.blur(hidden[None])[0] == 0).float()
+def with_usable_mask(stored: Tensor) -> Tensor:  # [4, B, H, W]
+    """The mask as 0 or 1, less the rim from which resampling would reach past it."""
+    hidden = (stored[3:] <= _OPAQUE).float()
+    return torch.cat([stored[:3], planes.blur(hidden) == 0])
+
+
+class Spots(NamedTuple):
+    """The K times that one of a batch's views shows one of some points, ordered by view."""
+
+    points: Tensor  # [K] int32
+    places: Tensor  # [K, 2] from -1 to 1, in the views' images stacked one below the other
+    counts: list[int]  # for each view
+
+    def read(self, images: Tensor) -> Tensor:  # [C, B, H, W] to [K, C]
+        return resample(images.flatten(1, 2), self.places).T.contiguous()
 
 
 class Shape:
@@ -45,7 +58,7 @@ class Shape:
         self.device = self.vertices.device
 
     def frame(self, camera: Camera, size: tuple[int, int]) -> Camera:
-        """The user's camera in this frame, at `size`."""
+        """The user's cameras in this frame, at `size`."""
         camera = camera.to(torch.float64).resized(size)
         pose = camera.camera_from_world.detach().clone()
         pose[:, :3, 3] = (pose[:, :3, :3] @ self.origin + pose[:, :3, 3]) / self.unit
@@ -57,7 +70,7 @@ class Shape:
 
 
 class Sight:
-    """The mesh in one view. `mask` [H, W] is 1 where the photo may be used."""
+    """The mesh in B views. `mask` [B, H, W] is 1 where a photo may be used."""
 
     def __init__(
         self, shape: Shape, camera: Camera, mask: Tensor, *, derivatives: bool = False
@@ -72,30 +85,33 @@ class Sight:
             far=far,
             derivatives=derivatives,
         )
-        self.covered = self.fragments.mask[0]  # [H, W]
-        self.depth = camera.view_depth(self.fragments.depth[0])  # [H, W]
+        self.covered = self.fragments.mask  # [B, H, W], as are the others
+        self.depth = camera.view_depth(self.fragments.depth)
         perspective = camera.projection == "perspective"
         distance = self.depth if perspective else torch.ones_like(self.depth)
-        self.pixel_width = distance / camera.focal[0].prod().sqrt()  # [H, W]
-        self.cosine = self._cosine(perspective)  # [H, W], negative on back faces
+        self.pixel_width = distance / camera.mean_focal[..., None]
+        self.cosine = self._cosine(perspective)  # negative on back faces
         feather = max(round(_FEATHER * max(camera.size)), 2)
         inside = planes.distance_inside(self.covered & (mask > _OPAQUE) & ~self._edges(), feather)
         self.trust = (inside / feather).square() * torch.where(self.cosine > 0, 1, _BACK_TRUST)
 
     @property
-    def density(self) -> Tensor:  # [H, W]
+    def density(self) -> Tensor:  # [B, H, W]
         """Pixels per unit of length on the surface; 0 where there is none."""
         return (self.cosine.abs().sqrt() / self.pixel_width).where(self.covered, 0.0)
 
-    def locate(self, points: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
-        """Which `points` [N, 3] on `faces` [N] are seen, [K], and where, [K, 2] from -1 to 1."""
-        height, width = self.camera.size
-        x, y, z, w = self.camera.project(points)[0].unbind(1)
-        index = (torch.maximum(x.abs(), y.abs()) < w).nonzero()[:, 0]
-        x, y, z, w, faces = (values.index_select(0, index) for values in (x, y, z, w, faces))
-        x, y, depth = x / w, y / w, self.camera.view_depth(z / w)
+    def locate(self, points: Tensor, faces: Tensor) -> Spots:
+        """Where the views show `points` [N, 3] on `faces` [N]."""
+        count, height, width = self.covered.shape
+        x, y, z, w = self.camera.project(points).unbind(2)
+        view, point = (torch.maximum(x.abs(), y.abs()) < w).nonzero().int().unbind(1)
+        pair = view * len(points) + point
+        x, y, z, w = (values.flatten().index_select(0, pair) for values in (x, y, z, w))
+        x, depth = x / w, self.camera.view_depth(z / w)
         column = ((x + 1) * (width / 2)).int().clamp_(max=width - 1)
-        pixel = ((y + 1) * (height / 2)).int().clamp_(max=height - 1) * width + column
+        # Kept off the top and bottom edges, past which the next view's image lies.
+        row = ((y / w + 1) * (height / 2)).clamp_(0.5, height - 0.5) + view * height
+        pixel = row.int() * width + column
         # Depth changes across a pixel with the slope, and a thin wall's far side faces away.
         slack = (2 * self.pixel_width / self.cosine.abs().clamp(min=0.05)).where(
             self.trust > 0, -1.0
@@ -103,29 +119,34 @@ class Sight:
         surface, slack, cosine = (
             image.flatten().index_select(0, pixel) for image in (self.depth, slack, self.cosine)
         )
-        same_side = self._fronts().index_select(0, faces) == (cosine > 0)
+        face = view * len(self.shape.faces) + faces.index_select(0, point)
+        same_side = self._fronts().flatten().index_select(0, face) == (cosine > 0)
         seen = (((depth - surface).abs() <= slack) & same_side).nonzero()[:, 0]
-        return index.index_select(0, seen), torch.stack([x, y], 1).index_select(0, seen)
+        places = torch.stack([x, row * (2 / (count * height)) - 1], 1)
+        view, point, places = (values.index_select(0, seen) for values in (view, point, places))
+        return Spots(point, places, view.bincount(minlength=count).tolist())
 
-    def _fronts(self) -> Tensor:  # [F] bool
-        toward = -self.camera.camera_from_world[0, 2, :3]
+    def _fronts(self) -> Tensor:  # [B, F] bool
+        toward = -self.camera.camera_from_world[:, 2, None, :3]
         if self.camera.projection == "perspective":
-            toward = self.camera.position - self.shape.vertices[self.shape.faces[:, 0]]
-        return (self.shape.normals * toward).sum(1) > 0
+            toward = self.camera.position[:, None] - self.shape.vertices[self.shape.faces[:, 0]]
+        return (self.shape.normals * toward).sum(2) > 0
 
     def _cosine(self, perspective: bool) -> Tensor:
-        camera, face = self.camera, self.fragments.face[0]
-        normals = (camera.camera_from_world[0, :3, None, :3] * self.shape.normals).sum(-1)
-        nx, ny, nz = normals.index_select(1, face.flatten().clamp(min=0)).view(3, *face.shape)
+        camera, face = self.camera, self.fragments.face
+        axes = camera.camera_from_world[:, :3, None, :3].transpose(0, 1)
+        normals = (axes * self.shape.normals).sum(3)  # [3, B, F]
+        index = face.flatten(1).clamp(min=0).long().expand(3, -1, -1)
+        nx, ny, nz = normals.gather(2, index).view(3, *face.shape)
         if not perspective:
             return torch.neg(nz)
         rows, columns = (torch.arange(side, device=face.device) + 0.5 for side in camera.size)
-        x = (columns - camera.center[0, 0]) / camera.focal[0, 0]
-        y = (rows[:, None] - camera.center[0, 1]) / camera.focal[0, 1]
+        (fx, fy), (cx, cy) = (pair.T[..., None, None] for pair in (camera.focal, camera.center))
+        x, y = (columns - cx) / fx, (rows[:, None] - cy) / fy
         return -torch.rsqrt(x * x + (y * y + 1)).mul(nx * x + ny * y + nz)
 
-    def _edges(self) -> Tensor:  # [H, W] bool
+    def _edges(self) -> Tensor:  # [B, H, W] bool
         """Second differences, so that a floor at a grazing angle is not taken for an edge."""
-        padded = F.pad(self.depth[None], (1, 1, 1, 1), mode="replicate")[0]
-        down, across = padded[:, 1:-1].diff(2, 0), padded[1:-1].diff(2, 1)
+        padded = F.pad(self.depth, (1, 1, 1, 1), mode="replicate")
+        down, across = padded[..., 1:-1].diff(2, 1), padded[:, 1:-1].diff(2, 2)
         return torch.maximum(down.abs(), across.abs()) > _EDGE_STEP * self.pixel_width

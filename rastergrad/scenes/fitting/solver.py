@@ -18,10 +18,10 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.scenes.files.sizes import size_within
-from rastergrad.scenes.files.views import View, resample
+from rastergrad.scenes.files.views import View
 from rastergrad.scenes.fitting import corrections, detail, planes
 from rastergrad.scenes.fitting.atlas import Atlas
-from rastergrad.scenes.fitting.corrections import Correction
+from rastergrad.scenes.fitting.corrections import Corrections
 from rastergrad.scenes.fitting.observations import Observation, Observations
 from rastergrad.scenes.fitting.ranks import Ranks
 from rastergrad.scenes.fitting.sight import Shape
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 STAGES = Stage(4, 8, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 2.0)
 # The first texture is patchy with the photos' exposures, and shading would take that up for good.
 _PASSES_BEFORE_SHADING = 5
-_LOW_BAND_CELLS = 32  # along a photo's longer side
+_LOW_BAND_CELLS = 64  # along a photo's longer side
 _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
 _LARGE_TEXTURE = 4096
 # A texel with this much weight is decided half by the photos and half by its surroundings.
@@ -64,7 +64,7 @@ class Solver:
     ) -> None:
         self.shape, self.atlas, self.ranks = shape, atlas, ranks
         self.views, self.sizes = views, sizes
-        self.corrections = [Correction.none(size, shape.device) for size in sizes]
+        self.corrections = Corrections.none(len(views), shape.device)
         # sRGB, in which errors count as the eye counts them, and the weight behind each texel.
         self.texture = torch.tensor([[[0.5, 0.5, 0.5, 0.0]]], device=shape.device)  # [S, S, 4]
         self.seen_share = 0.0  # of the surface
@@ -80,8 +80,8 @@ class Solver:
         done = 0
         for stage, cost in zip(STAGES, costs, strict=True):
             observations = self._observe(stage)
-            for _ in self._run(stage, observations):
-                done += cost
+            for count in self._run(stage, observations):
+                done += count * cost
                 progress("Fitting", done, total)
         return observations
 
@@ -96,24 +96,24 @@ class Solver:
         texels = Texels(self.shape, self.atlas, size)
         return Observations(self.shape, self.atlas, texels, self.views, sizes)
 
-    def _run(self, stage: Stage, observations: Observations) -> Iterator[None]:
-        """The stage's passes. Yields after each view."""
+    def _run(self, stage: Stage, observations: Observations) -> Iterator[int]:
+        """The stage's passes. Yields the number of views in each batch that is done."""
         texels = observations.texels
         colors = texels.values(self.texture[..., :3])
         self._noise *= _NOISE_GROWTH
         for passes_left in reversed(range(stage.passes)):
             last = stage is STAGES[-1] and not passes_left
             consensus = detail.Consensus(len(colors), colors.device) if last else None
-            pyramid, errors = ops.mip_pyramid(self.texture), []
+            pyramid, errors = ops.mip_pyramid(self.texture), colors.new_empty(len(self.views))
             sums = colors.new_zeros(len(colors), 2, 4)  # each band's weighted residual, and weight
-            for observation, correction in zip(observations, self.corrections, strict=True):
-                bands, error = self._compare(observation, correction, pyramid, stage, last)
-                shares = resample(bands, observation.places).T.contiguous()
-                sums.view(-1, 8).index_add_(0, observation.texels, shares[:, :8])
+            for observation in observations:
+                batch, seen = observation.batch, observation.texels
+                bands, errors[batch.span] = self._compare(observation, pyramid, stage, last)
+                shares = seen.read(bands)
+                sums.view(-1, 8).index_add_(0, seen.points, shares[:, :8])
                 if consensus:
-                    consensus.add(observation.texels, shares[:, 4:8], shares[:, 8])
-                errors.append(error)
-                yield
+                    consensus.add(seen.points, shares[:, 4:8], shares[:, 8])
+                yield len(batch.views)
             self.ranks.add_up(sums)
             step = (sums[..., :3] / (sums[..., 3:] + planes.TINY)).sum(1)
             if consensus:
@@ -134,52 +134,45 @@ class Solver:
             self._passes += 1
 
     def _compare(
-        self,
-        observation: Observation,
-        correction: Correction,
-        texture: ops.Pyramid,
-        stage: Stage,
-        last: bool,
+        self, observation: Observation, texture: ops.Pyramid, stage: Stage, last: bool
     ) -> tuple[Tensor, Tensor]:
-        """Updates the correction. Gives the residual's weighted bands [8, H, W], and its size.
+        """Updates the corrections. Gives the residual's weighted bands [8, B, H, W] and size [B].
 
-        In the `last` pass, the photo's grain follows as a ninth plane.
+        In the `last` pass, the photos' grain follows as a ninth plane.
         """
-        rendered, (warped, weight) = observation.render(texture), observation.photo(correction.warp)
-        render, photo = rendered[:3], correction.exposed(warped)
-        residual = photo - render
-        trusted, error = corrections.inliers(residual, weight, self._noise)
+        correction = self.corrections[observation.batch.span]
+        warped, weight = observation.photos(correction.warp)
+        rendered, photos = observation.render(texture), correction.exposed(warped)
+        render = rendered[:3]
+        residual = photos - render
+        trusted, errors = corrections.inliers(residual, weight, self._noise)
         weight = weight * trusted * corrections.unclipped(warped, residual)
         # Corrections keep off the outermost pixels, whose renders reach texels that are not fitted.
         inner = weight * (planes.distance_inside(weight > 0, 3) == 3)
         if self._passes:
             foreign = (1 - weight / (rendered[3] + planes.TINY)).clamp(min=0)
             shade = self._passes >= _PASSES_BEFORE_SHADING
-            correction.update_gain(photo, render, inner, foreign, shade=shade)
-            photo = correction.exposed(warped)
+            correction.update_gain(residual, render, inner, foreign, shade=shade)
+            photos = correction.exposed(warped)
         grain = []
         if last:
             used = (weight > 0).float()
-            photo = detail.sharpened(photo, used)
-            grain = [detail.grain(photo, used)]
-        residual = photo - render
-        cells = corrections.cell_grid(observation.size, _LOW_BAND_CELLS)
+            photos = detail.sharpened(photos, used)
+            grain = [detail.grain(photos, used)]
+        residual = photos - render
+        cells = corrections.cell_grid(observation.batch.size, _LOW_BAND_CELLS)
         low = planes.local_mean(residual, weight, cells)
         high = residual - low
         if self._passes and not last:
-            correction.update_warp(photo, render, high, inner, observation.nearness)
+            correction.update_warp(photos, render, high, inner, observation.nearness)
         preferred = weight * observation.density**stage.preference
         bands = [low * weight, weight[None], high * preferred, preferred[None], *grain]
-        return torch.cat(bands), error
+        return torch.cat(bands), errors
 
-    def _levelled(self, colors: Tensor, errors: list[Tensor]) -> Tensor:
+    def _levelled(self, colors: Tensor, errors: Tensor) -> Tensor:
         """Takes the noise from `errors`, and gives `colors` [N, 3] the median photo's exposure."""
-        rows = [
-            torch.cat([c.log_gain, e[None]]) for c, e in zip(self.corrections, errors, strict=True)
-        ]
-        everyone = self.ranks.collect(torch.stack(rows).tolist() if rows else [])
-        medians = torch.tensor(everyone).nanquantile(0.5, 0).nan_to_num()
+        rows = torch.cat([self.corrections.log_gain.flatten(1), errors[None]]).T.tolist()
+        medians = torch.tensor(self.ranks.collect(rows)).nanquantile(0.5, 0).nan_to_num()
         self._noise, log_gain = max(float(medians[3]), _LEAST_NOISE), medians[:3].to(colors.device)
-        for correction in self.corrections:
-            correction.log_gain = correction.log_gain - log_gain
+        self.corrections.log_gain.sub_(log_gain.view(3, 1, 1, 1))
         return corrections.amplified(colors, log_gain.exp())
