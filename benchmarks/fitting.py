@@ -32,8 +32,8 @@ from rastergrad.scenes.fitting.sight import Shape
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE, HOLD_OUT = 2048, 4
-ADAM_RATES, ADAM_SMOOTHNESS = (0.003, 0.01, 0.03), (0.0, 0.01, 0.03, 0.1)
-ADAM_CHECKS = 10, 20, 30, 50, 75, 100, 150, 200, 300, 500
+ADAM_RATES, ADAM_SMOOTHNESS = (0.01, 0.03, 0.1), (0.0, 0.1, 0.3)
+ADAM_CHECKS = 10, 20, 30, 40, 50, 60, 75, 100, 150, 200, 300
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -8,7 +8,10 @@ TINY = 1e-20
 
 
 def shrink(planes: Tensor, size: tuple[int, int]) -> Tensor:
-    return F.adaptive_avg_pool2d(planes, size)
+    # Given four dimensions, PyTorch's CUDA kernel steps by the stride of the second even where its
+    # size is 1 and the stride arbitrary, and reads out of bounds.
+    shrunk = F.adaptive_avg_pool2d(planes.flatten(0, -3), size)
+    return torch.unflatten(shrunk, 0, planes.shape[:-2])
 
 
 def stretch(planes: Tensor, size: tuple[int, ...]) -> Tensor:
