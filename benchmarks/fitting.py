@@ -54,13 +54,16 @@ def report(task: str, **figures: Any) -> None:
 
 def fit(arguments: argparse.Namespace) -> None:
     mesh, capture = rg.load_mesh(arguments.capture / "mesh.ply"), rg.load_capture(arguments.capture)
-    loaded = [replace(view, photo=view.decode(view.camera.size)[0]) for view in capture.views]
+    loaded = [replace(v, photo=v.decode(v.camera.size)[0].to(DEVICE)) for v in capture.views]
 
-    def run() -> rg.TextureFit:
-        return rg.fit_texture(mesh, rg.Capture(loaded), size=SIZE, hold_out=HOLD_OUT)
+    def run(mesh: rg.Mesh) -> tuple[rg.TextureFit, float]:
+        def once() -> rg.TextureFit:
+            return rg.fit_texture(mesh, rg.Capture(loaded), size=SIZE, hold_out=HOLD_OUT)
 
-    result, first = timed(run)
-    seconds = statistics.median(timed(run)[1] for _ in range(3)) if DEVICE.type == "cuda" else first
+        runs = [timed(once) for _ in range(6 if DEVICE.type == "cuda" else 1)]
+        return runs[0][0], statistics.median(seconds for _, seconds in runs[-5:])
+
+    result, seconds = run(mesh.to(DEVICE))
     photos = capture.photos().to(DEVICE)
     photos[..., :3] = rg.linear_to_srgb(photos[..., :3])
     held_out = torch.arange(len(photos), device=DEVICE) % HOLD_OUT == HOLD_OUT - 1
@@ -70,7 +73,7 @@ def fit(arguments: argparse.Namespace) -> None:
         return psnr(textured, texture, cameras[held_out], photos[held_out])
 
     goal = judge(rg.linear_to_srgb(textured.texture.image))
-    report("fit", first_seconds=first, seconds=seconds, psnr=goal)
+    report("fit", seconds=seconds, seconds_given_uvs=run(textured)[1], psnr=goal)
     if DEVICE.type == "cuda" and importlib.util.find_spec("nvdiffrast"):
         for rate, smoothness in itertools.product(ADAM_RATES, ADAM_SMOOTHNESS):
             adam(textured, cameras[~held_out], photos[~held_out], rate, smoothness, judge, goal)

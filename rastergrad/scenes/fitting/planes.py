@@ -8,9 +8,10 @@ TINY = 1e-20
 
 
 def shrink(planes: Tensor, size: tuple[int, int]) -> Tensor:
-    # Given four dimensions, PyTorch's CUDA kernel steps by the stride of the second even where its
-    # size is 1 and the stride arbitrary, and reads out of bounds.
-    shrunk = F.adaptive_avg_pool2d(planes.flatten(0, -3), size)
+    # Rows first, since CUDA spends one thread on each result. And never in four dimensions, where
+    # its kernel reads out of bounds if the second has size 1 and an unusual stride.
+    rows = F.adaptive_avg_pool1d(planes.flatten(0, -2), size[1])
+    shrunk = F.adaptive_avg_pool2d(rows.view(-1, planes.shape[-2], size[1]), size)
     return torch.unflatten(shrunk, 0, planes.shape[:-2])
 
 

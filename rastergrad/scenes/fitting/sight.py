@@ -124,7 +124,8 @@ class Sight:
         seen = (((depth - surface).abs() <= slack) & same_side).nonzero()[:, 0]
         places = torch.stack([x, row * (2 / (count * height)) - 1], 1)
         view, point, places = (values.index_select(0, seen) for values in (view, point, places))
-        return Spots(point, places, view.bincount(minlength=count).tolist())
+        starts = torch.searchsorted(view, torch.arange(count + 1, device=view.device).int())
+        return Spots(point, places, starts.diff().tolist())
 
     def _fronts(self) -> Tensor:  # [B, F] bool
         toward = -self.camera.camera_from_world[:, 2, None, :3]

@@ -42,7 +42,9 @@ def _solve(cells: Tensor, weighted: Tensor) -> Tensor:
     wanted = keys + torch.cat([strides, -strides])[:, None]  # [6, K]
     found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
     neighbours = found.where(keys[found] == wanted, torch.arange(len(keys), device=keys.device))
+    neighbours, scale = neighbours.flatten(), 1 / (weight + _STIFFNESS)
+    own, pull = total * scale, _STIFFNESS / 6 * scale
     for _ in range(_SWEEPS):
-        around = values.index_select(0, neighbours.flatten()).view(6, *values.shape).mean(0)
-        values = (total + _STIFFNESS * around) / (weight + _STIFFNESS)
+        around = values.index_select(0, neighbours).view(6, *values.shape).sum(0)
+        values = torch.addcmul(own, pull, around)
     return values.index_select(0, voxel)
