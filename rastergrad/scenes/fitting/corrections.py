@@ -15,7 +15,7 @@ _OUTLIER_CELLS = 128  # along its longer side
 # Shading is estimated from coarse to fine, each scale standing in where the next has no overlap.
 _SHADING_CELLS, _SHADING_PRIOR = (2, 4, 8), 0.05
 # All photos move at once, so full steps would swing past each other.
-_GAIN_STEP, _WARP_STEP = 0.85, 0.7
+_GAIN_STEP, _WARP_STEP = 0.7, 0.7
 _DARK = 0.3  # below this a colour says less and less about exposure
 # What is left of shading and warps after each pass. They must not carry the texture away.
 _KEPT = 0.9
@@ -114,7 +114,7 @@ def inliers(residual: Tensor, weight: Tensor, noise: float) -> tuple[Tensor, Ten
     sums = torch.stack([residual.square().mean(0) * weight, weight])
     total, share = planes.blur(planes.shrink(sums, cells))
     error = total / (share + planes.TINY)
-    typical = error.where(share > 0, torch.nan).flatten(1).nanmedian(1).values.sqrt()
+    typical = planes.median(error.where(share > 0, torch.nan).flatten(1), 1)[:, 0].sqrt()
     error = torch.max_pool2d(error, 3, 1, 1)  # an intruder's rim is suspect too
     trusted = (1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -_OUTLIER_POWER
     return planes.stretch(trusted, weight.shape[1:]), typical

@@ -37,6 +37,7 @@ _LARGEST_DEFAULT_ON_CPU, _LARGEST_DEFAULT = 4096, 8192
 # Photos with more pixels than this across a texel are scaled down, which also stops aliasing.
 _MOST_PIXELS_PER_TEXEL = 1.6
 _SMALLEST_PHOTO = 256
+_POOR_PSNR = 16.0  # rough scans of real scenes reach 20 and more
 _MOST_PICTURES = 8  # of the fitted photos, and again of those held out
 
 
@@ -169,7 +170,14 @@ def _fit(
         ),
     )
     photos = [results[view] for view in usable]
-    return TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)
+    fit = TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)
+    if (psnr := fit.psnr(held_out=False) or 0.0) < _POOR_PSNR:
+        warnings.warn(
+            f"renders match the photos poorly ({psnr:.1f} dB); is the mesh in the cameras' frame "
+            "and scale?",
+            stacklevel=3,
+        )
+    return fit
 
 
 def _agreeing_views(shape: Shape, capture: Capture, ranks: Ranks) -> Sequence[View]:

@@ -39,7 +39,7 @@ class Observation:
         self._uv, self._slopes = ops.interpolate_with_derivatives(
             atlas.uv, atlas.faces, sight.fragments
         )
-        self.texels = sight.locate(texels.points, texels.faces)
+        self.spots = sight.locate(texels.points, texels.faces)
         # Smoothed, so that the facets of a rough mesh do not show in the blend.
         facets = torch.stack([sight.cosine.abs(), sight.density])
         cosine, density = planes.local_mean(facets, sight.trust, scaled_size(size, 1 / 4))
@@ -50,7 +50,7 @@ class Observation:
 
     @property
     def bytes(self) -> int:
-        values = *vars(self).values(), *self.texels
+        values = *vars(self).values(), *self.spots
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     def photos(self, warp: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,11 @@ def local_mean(planes: Tensor, weight: Tensor, cells: tuple[int, int]) -> Tensor
     return stretch(total / (share + TINY), weight.shape[1:])
 
 
+def median(values: Tensor, dim: int) -> Tensor:
+    """Of those that are not NaN, keeping `dim`. Deterministic mode refuses `nanmedian` on CUDA."""
+    return values.nanquantile(0.5, dim, keepdim=True, interpolation="lower")
+
+
 def slopes(planes: Tensor) -> Tensor:  # [B, H, W] to [2, B, H, W]
     """Twice the change per column, and per row."""
     padded = F.pad(planes, (1, 1, 1, 1), mode="replicate")

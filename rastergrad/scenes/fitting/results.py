@@ -70,7 +70,7 @@ def measure(
     error = (photos.clamp(0, 1) - render.clamp(0, 1)).abs()
     mean_square = error.square().mean(0).sum((1, 2)) / used.sum((1, 2)).clamp(min=1)
     psnrs, gains = (-10 * mean_square.clamp(min=1e-10).log10()).tolist(), (gain.T**GAMMA).tolist()
-    seen = areas.index_select(0, observation.texels.points).split(observation.texels.counts)
+    seen = areas.index_select(0, observation.spots.points).split(observation.spots.counts)
     for k, view in enumerate(observation.batch.views):
         picture = _picture(whole[:, k], render[:, k], error[:, k]) if view in pictured else None
         coverage = float(seen[k].sum())

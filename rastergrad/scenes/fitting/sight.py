@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.ops.core.chunks import chunk_size
 from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.scenes.files.views import resample
@@ -73,7 +74,13 @@ class Sight:
     """The mesh in B views. `mask` [B, H, W] is 1 where a photo may be used."""
 
     def __init__(
-        self, shape: Shape, camera: Camera, mask: Tensor, *, derivatives: bool = False
+        self,
+        shape: Shape,
+        camera: Camera,
+        mask: Tensor,
+        *,
+        derivatives: bool = False,
+        least_cosine: float = 0.0,
     ) -> None:
         self.shape, self.camera = shape, camera
         near, far = camera.depth_bounds
@@ -94,6 +101,8 @@ class Sight:
         feather = max(round(_FEATHER * max(camera.size)), 2)
         inside = planes.distance_inside(self.covered & (mask > _OPAQUE) & ~self._edges(), feather)
         self.trust = (inside / feather).square() * torch.where(self.cosine > 0, 1, _BACK_TRUST)
+        if least_cosine:
+            self.trust *= self.cosine.abs() > least_cosine
 
     @property
     def density(self) -> Tensor:  # [B, H, W]
@@ -102,6 +111,24 @@ class Sight:
 
     def locate(self, points: Tensor, faces: Tensor) -> Spots:
         """Where the views show `points` [N, 3] on `faces` [N]."""
+        count, fronts = len(self.covered), self._fronts()
+        # Depth changes across a pixel with the slope.
+        slack = 2 * self.pixel_width / self.cosine.abs().clamp(min=0.05)
+        slack = slack.where(self.trust > 0, -1.0)
+        # Only single views come with very many points, and parts would mix the order of several.
+        step = 2 * chunk_size(points) if count == 1 else max(len(points), 1)
+        parts = []
+        for start in range(0, max(len(points), 1), step):
+            part = slice(start, start + step)
+            view, point, places = self._shown(points[part], faces[part], slack, fronts)
+            parts.append((view, point + start, places))
+        view, point, places = (torch.cat(column) for column in zip(*parts, strict=True))
+        starts = torch.searchsorted(view, torch.arange(count + 1, device=view.device).int())
+        return Spots(point, places, starts.diff().tolist())
+
+    def _shown(
+        self, points: Tensor, faces: Tensor, slack: Tensor, fronts: Tensor
+    ) -> list[Tensor]:  # views [K], points [K] and places [K, 2]
         count, height, width = self.covered.shape
         x, y, z, w = self.camera.project(points).unbind(2)
         view, point = (torch.maximum(x.abs(), y.abs()) < w).nonzero().int().unbind(1)
@@ -112,20 +139,15 @@ class Sight:
         # Kept off the top and bottom edges, past which the next view's image lies.
         row = ((y / w + 1) * (height / 2)).clamp_(0.5, height - 0.5) + view * height
         pixel = row.int() * width + column
-        # Depth changes across a pixel with the slope, and a thin wall's far side faces away.
-        slack = (2 * self.pixel_width / self.cosine.abs().clamp(min=0.05)).where(
-            self.trust > 0, -1.0
-        )
         surface, slack, cosine = (
             image.flatten().index_select(0, pixel) for image in (self.depth, slack, self.cosine)
         )
-        face = view * len(self.shape.faces) + faces.index_select(0, point)
-        same_side = self._fronts().flatten().index_select(0, face) == (cosine > 0)
+        # A thin wall's far side is within the slack, but faces away.
+        face = view * fronts.shape[1] + faces.index_select(0, point)
+        same_side = fronts.flatten().index_select(0, face) == (cosine > 0)
         seen = (((depth - surface).abs() <= slack) & same_side).nonzero()[:, 0]
         places = torch.stack([x, row * (2 / (count * height)) - 1], 1)
-        view, point, places = (values.index_select(0, seen) for values in (view, point, places))
-        starts = torch.searchsorted(view, torch.arange(count + 1, device=view.device).int())
-        return Spots(point, places, starts.diff().tolist())
+        return [values.index_select(0, seen) for values in (view, point, places)]
 
     def _fronts(self) -> Tensor:  # [B, F] bool
         toward = -self.camera.camera_from_world[:, 2, None, :3]

@@ -37,9 +37,9 @@ class Stage(NamedTuple):
 
 
 # At first all views have one vote, so that a near one cannot outvote the rest on what is there.
-STAGES = Stage(4, 8, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 2.0)
+STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 2.0)
 # The first texture is patchy with the photos' exposures, and shading would take that up for good.
-_PASSES_BEFORE_SHADING = 5
+_PASSES_BEFORE_SHADING = 6
 _LOW_BAND_CELLS = 64  # along a photo's longer side
 _SMALLEST_PHOTO, _SMALLEST_TEXTURE = 128, 256  # no stage reduces them further
 _LARGE_TEXTURE = 4096
@@ -107,7 +107,7 @@ class Solver:
             pyramid, errors = ops.mip_pyramid(self.texture), colors.new_empty(len(self.views))
             sums = colors.new_zeros(len(colors), 2, 4)  # each band's weighted residual, and weight
             for observation in observations:
-                batch, seen = observation.batch, observation.texels
+                batch, seen = observation.batch, observation.spots
                 bands, errors[batch.span] = self._compare(observation, pyramid, stage, last)
                 shares = seen.read(bands)
                 sums.view(-1, 8).index_add_(0, seen.points, shares[:, :8])

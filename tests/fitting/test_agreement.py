@@ -1,0 +1,107 @@
+"""Meshes and cameras that do not belong together, and ones that only seem not to."""
+
+import json
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_capture
+
+import rastergrad as rg
+from rastergrad.render.camera import rigid_transform
+from rastergrad.scenes.fitting.agreement import check_agreement
+from rastergrad.scenes.fitting.sight import Shape
+
+TRUTH = sphere(pattern())
+
+
+@pytest.fixture(scope="module")
+def shoot():
+    return cameras(), photograph(TRUTH, cameras())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda pose: pose.inverse(), "inverted"),
+        (lambda pose: pose @ torch.tensor([1.0, -1, -1, 1]).diag(), "axes seem flipped"),
+        (
+            lambda pose: torch.eye(4)[[0, 2, 1, 3]] * torch.tensor([[1], [-1], [1], [1]]) @ pose,
+            "y up",
+        ),
+        (lambda pose: pose + 50 * torch.outer(torch.eye(4)[1], torch.eye(4)[3]), "frame"),
+    ],
+)
+def test_disagreement_is_named_before_the_fit(shoot, tmp_path, spoil, cause):
+    # Off the origin, about which a sphere could be turned unnoticed.
+    (views, photos), offset, mesh = shoot, torch.tensor([[0.3, 0.8, 0.2]]), sphere()
+    poses = views.camera_from_world @ rigid_transform(torch.eye(3)[None], -offset)
+    write_capture(tmp_path, replace(views, camera_from_world=poses), photos)
+    mesh, path = rg.Mesh(mesh.vertices + offset, mesh.faces), tmp_path / "transforms.json"
+    root, steps = json.loads(path.read_text()), set()
+    for frame in root["frames"]:
+        frame["transform_matrix"] = spoil(torch.tensor(frame["transform_matrix"])).tolist()
+    path.write_text(json.dumps(root))
+    with pytest.raises(rg.FileError, match=rf"transforms\.json: .*{cause}"):
+        rg.fit_texture(mesh, tmp_path, progress=lambda step, *_: steps.add(step))
+    assert "Fitting" not in steps
+
+
+def test_turned_walls_are_noticed_from_inside():
+    """Sky above and ground below line up on any walls."""
+    sky = torch.linspace(15, -15, 768).sigmoid()[:, None, None] * 0.8
+    yard = sphere(0.3 * pattern(96) + sky)
+    yard.vertices.data *= torch.tensor([4.0, 9.0, 3.0])
+    eyes = torch.tensor([[0.4 * k - 1.0, 0.0, 0.0] for k in range(6)])
+    views = rg.Camera.look_at(eyes, [0.0, 0.0, -3.0], size=(256, 256))
+    turned = rg.Mesh(yard.vertices[:, [0, 2, 1]] * torch.tensor([1, 1, -1]), yard.faces)
+    with pytest.raises(ValueError, match="seems turned"):
+        rg.fit_texture(turned, rg.Capture.from_tensors(views, photograph(yard, views)))
+
+
+@pytest.mark.parametrize("cells", [2, 12])
+def test_a_mesh_that_is_a_little_too_large_is_not_refused(cells):
+    views = cameras(10, 256)
+    capture = rg.Capture.from_tensors(views, photograph(sphere(pattern(cells)), views)[..., :3])
+    with warnings.catch_warnings(action="ignore"):
+        assert check_agreement(Shape(sphere(radius=1.03), "cpu"), capture) == (None, "")
+
+
+@pytest.mark.parametrize("mesh_is_turned", [False, True])
+def test_mesh_in_either_of_nerfstudios_worlds(shoot, mesh_is_turned):
+    views, photos = shoot
+    # With a shift, since a sphere could be turned unnoticed.
+    turn = torch.tensor([[0.0, 1, 0, 0.4], [1, 0, 0, 0], [0, 0, -1, 0.3], [0, 0, 0, 1]])
+    if not mesh_is_turned:
+        views = replace(views, camera_from_world=views.camera_from_world @ turn.inverse())
+    capture = replace(
+        rg.Capture.from_tensors(views.to(torch.float64), photos), world_from_original=turn.double()
+    )
+    assert psnr(rg.fit_texture(sphere(), capture, size=128).mesh, TRUTH) > 33
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_plain_object_is_not_refused(seed):
+    torch.manual_seed(seed)
+    mesh, views = sphere(rg.Texture.constant(RED), radius=0.3), cameras(12, 128)
+    mesh.vertices.data += 0.3 * torch.randn(3)
+    photos = photograph(mesh, views)
+    capture = rg.Capture.from_tensors(views, photos[..., :3] + 1 - photos[..., 3:])
+    assert check_agreement(Shape(mesh, "cpu"), capture) == (None, "")
+
+
+def test_a_shift_is_noticed_among_many_near_views():
+    views, mesh = cameras(150, elevation=20.0), sphere()
+    mesh.vertices.data[:, 0] += 0.7
+    capture = rg.Capture.from_tensors(views, photograph(TRUTH, views))
+    with pytest.warns(UserWarning, match="line up poorly"):
+        check_agreement(Shape(mesh, "cpu"), capture)
+
+
+def test_a_fit_that_explains_little_is_warned_of(shoot):
+    views, photos = shoot
+    with pytest.warns(UserWarning, match="renders match the photos poorly"):
+        rg.fit_texture(
+            sphere(radius=2.0), rg.Capture.from_tensors(views, photos[..., :3]), size=128
+        )
