@@ -16,7 +16,7 @@ from rastergrad.scenes.files.views import View
 
 # The pixels, faces or points of all views in a batch. A CPU wants them in cache, and a GPU wants
 # few launches.
-BATCH_ITEMS = {"cpu": 1 << 18, "cuda": 1 << 23}
+BATCH_ITEMS = {"cpu": 1 << 18, "cuda": 1 << 24}
 _MOST_THREADS = 12
 
 
