@@ -33,6 +33,9 @@ def pattern(cells=12):
     return rg.srgb_to_linear(0.2 + 0.55 * image.chunk(3, 2)[1].permute(1, 2, 0))
 
 
+TRUTH = sphere(pattern())
+
+
 def cameras(views=10, size=64, **options):
     bounds = torch.tensor([[-0.65] * 3, [0.65] * 3])
     options.setdefault("elevation", torch.tensor([30.0, -30.0]).repeat(views)[:views])

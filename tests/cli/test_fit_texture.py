@@ -7,13 +7,12 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from synthetic import cameras, pattern, photograph, psnr, sphere, write_capture
+from synthetic import TRUTH, cameras, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
 from rastergrad.cli import main
 from rastergrad.scenes.fitting.solver import Solver
 
-TRUTH = sphere(pattern())
 ODD_NAME = "images/03 <b onclick='x'>&amp;.png"
 
 

@@ -6,19 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_capture
+from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
 from rastergrad.render.camera import rigid_transform
 from rastergrad.scenes.fitting.agreement import check_agreement
 from rastergrad.scenes.fitting.sight import Shape
-
-TRUTH = sphere(pattern())
-
-
-@pytest.fixture(scope="module")
-def shoot():
-    return cameras(), photograph(TRUTH, cameras())
 
 
 @pytest.mark.parametrize(

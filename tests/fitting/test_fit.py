@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from synthetic import RED, cameras, pattern, photograph, psnr, sphere, write_capture
+from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
 from rastergrad.render.camera import rigid_transform
@@ -12,7 +12,6 @@ from rastergrad.scenes.fitting import batches, detail, observations
 from rastergrad.scenes.fitting.ranks import Ranks
 
 pytestmark = pytest.mark.filterwarnings("error:.*poorly")
-TRUTH = sphere(pattern())
 
 
 def fit(mesh, views, photos, **options):
@@ -23,11 +22,6 @@ def fit(mesh, views, photos, **options):
 def device(request):
     """Real devices only: a whole fit takes minutes in Triton's interpreter."""
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
-
-
-@pytest.fixture(scope="module")
-def shoot():
-    return cameras(), photograph(TRUTH, cameras())
 
 
 @pytest.mark.parametrize("projection", ["perspective", "orthographic"])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core.chunks import chunk_size
+from rastergrad.ops.core.chunks import chunk_size, even_slices
 from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.scenes.files.views import resample
@@ -116,12 +116,11 @@ class Sight:
         slack = 2 * self.pixel_width / self.cosine.abs().clamp(min=0.05)
         slack = slack.where(self.trust > 0, -1.0)
         # Only single views come with very many points, and parts would mix the order of several.
-        step = 2 * chunk_size(points) if count == 1 else max(len(points), 1)
+        step = 2 * chunk_size(points) if count == 1 else len(points)
         parts = []
-        for start in range(0, max(len(points), 1), step):
-            part = slice(start, start + step)
+        for part in even_slices(len(points), step):
             view, point, places = self._shown(points[part], faces[part], slack, fronts)
-            parts.append((view, point + start, places))
+            parts.append((view, point + part.start, places))
         view, point, places = (torch.cat(column) for column in zip(*parts, strict=True))
         starts = torch.searchsorted(view, torch.arange(count + 1, device=view.device).int())
         return Spots(point, places, starts.diff().tolist())
