@@ -26,9 +26,9 @@ import torch
 from torch import Tensor
 
 import rastergrad as rg
-from rastergrad.scenes.files.transforms import encode_transforms
-from rastergrad.scenes.fitting.atlas import make_atlas
-from rastergrad.scenes.fitting.sight import Shape
+from rastergrad.files.transforms import encode_transforms
+from rastergrad.fitting.atlas import make_atlas
+from rastergrad.fitting.sight import Shape
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE, HOLD_OUT = 2048, 4

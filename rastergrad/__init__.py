@@ -1,6 +1,18 @@
 """Differentiable rendering of textured meshes and point clouds for PyTorch."""
 
 from rastergrad import ops, sparse
+from rastergrad.display.gif import write_gif
+from rastergrad.display.montage import montage, show
+from rastergrad.files.captures import Capture, load_capture
+from rastergrad.files.errors import FileError
+from rastergrad.files.images import read_image, write_image
+from rastergrad.files.meshes import load_mesh, save_mesh
+from rastergrad.files.points import load_points, save_points
+from rastergrad.fitting.fit import fit_texture
+from rastergrad.fitting.measures import iou, psnr, solid_mask
+from rastergrad.fitting.photography import photograph
+from rastergrad.fitting.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
+from rastergrad.fitting.results import TextureFit
 from rastergrad.render.camera import Camera
 from rastergrad.render.environment import Environment
 from rastergrad.render.lights import (
@@ -16,21 +28,10 @@ from rastergrad.render.point_renderer import PointRenderer
 from rastergrad.render.pose import Pose
 from rastergrad.render.rendering import Rendering
 from rastergrad.render.shapes import sphere
+from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.texture_renderer import TextureRenderer
-from rastergrad.scenes.files.captures import Capture, load_capture
-from rastergrad.scenes.files.errors import FileError
-from rastergrad.scenes.files.gif import write_gif
-from rastergrad.scenes.files.images import read_image, write_image
-from rastergrad.scenes.files.meshes import load_mesh, save_mesh
-from rastergrad.scenes.files.points import load_points, save_points
-from rastergrad.scenes.files.srgb import linear_to_srgb, srgb_to_linear
-from rastergrad.scenes.fitting.fit import fit_texture
-from rastergrad.scenes.fitting.results import TextureFit
-from rastergrad.scenes.measures import iou, psnr, solid_mask
-from rastergrad.scenes.montage import montage, show
-from rastergrad.scenes.photography import cameras_around, photograph
-from rastergrad.scenes.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
+from rastergrad.scenes.framing import cameras_around
 from rastergrad.scenes.samples import fish, fish_scan, knot
 from rastergrad.scenes.scene import Scene
 

@@ -14,7 +14,8 @@ from harness import outputs_and_gradients
 from triton.backends.compiler import GPUTarget
 
 from rastergrad import ops
-from rastergrad.ops.core import checks, launch
+from rastergrad.ops import checks
+from rastergrad.ops.runtime import launch
 from rastergrad.ops.sampling import replica_kernels
 
 

@@ -13,7 +13,7 @@ from rastergrad import ops
 def _prepare_interpreter():
     from triton.runtime import interpreter
 
-    from rastergrad.ops.core import tiles
+    from rastergrad.ops.blocks import tiles
     from rastergrad.ops.points import binning_kernels
 
     # The interpreter's time goes by operations, not by lanes, so few large tiles are quicker.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import rastergrad as rg
-from rastergrad.scenes.files.transforms import encode_transforms
+from rastergrad.files.transforms import encode_transforms
 
 RED = 0.8, 0.0, 0.0
 

@@ -7,26 +7,34 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "rastergrad"
-# What each part may import besides itself. A module belongs to the longest part that holds it.
-MAY_IMPORT = {
-    "ops.core": [],
-    "ops": ["ops.core"],
-    "sparse": ["ops.core", "ops"],
-    "render": ["ops.core", "ops"],
-    "compat": ["ops.core", "ops", "render"],
-    "scenes.files": ["ops.core", "ops", "render"],
-    "scenes.progress": [],
-    "scenes.fitting": ["ops.core", "ops", "render", "scenes.files", "scenes.progress"],
-    "scenes": ["ops.core", "ops", "render", "scenes.files", "scenes.progress", "scenes.fitting"],
-    "cli": ["scenes.files", "scenes.progress", "scenes.fitting", "scenes"],
-    "": ["ops", "sparse", "render", "scenes.files", "scenes.fitting", "scenes"],
+# What each part stands on. A module belongs to the longest part that holds it.
+LAYERS = {
+    "ops.checks": [],
+    "ops.formulas": [],
+    "ops.runtime": ["ops.checks"],
+    "ops.blocks": ["ops.formulas", "ops.runtime"],
+    "ops.portable": ["ops.runtime"],
+    "ops": ["ops.blocks", "ops.portable"],
+    "sparse": ["ops"],
+    "render": ["ops"],
+    "compat": ["render"],
+    "scenes": ["render"],
+    "files": ["scenes"],
+    "display": ["files"],
+    "fitting": ["display"],
+    "cli": ["fitting"],
+    "": ["fitting", "sparse"],
 }
+
+
+def may_import(part):
+    return {part}.union(*map(may_import, LAYERS[part]))
 
 
 def part_of(name):
     """`name` may go on past its module, as that of a class does."""
     inside = f"{name}.".removeprefix("rastergrad.")
-    return max((part for part in MAY_IMPORT if inside.startswith(f"{part}.")), key=len, default="")
+    return max((part for part in LAYERS if inside.startswith(f"{part}.")), key=len, default="")
 
 
 def imported_names(source, package):
@@ -42,14 +50,14 @@ def imported_names(source, package):
 def forbidden_imports(source, package):
     own = part_of(package)
     ours = [name for name in imported_names(source, package) if name.split(".")[0] == "rastergrad"]
-    return [name for name in ours if part_of(name) not in (own, *MAY_IMPORT[own])]
+    return [name for name in ours if part_of(name) not in may_import(own)]
 
 
 def test_no_module_imports_from_above():
     found = {}
     for path in PACKAGE.rglob("*.py"):
         package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
-        assert part_of(package) or package == "rastergrad", f"{package} needs a row in MAY_IMPORT"
+        assert part_of(package) or package == "rastergrad", f"{package} needs a row in LAYERS"
         found[path] = forbidden_imports(path.read_text("utf-8"), package)
     assert found
     assert not {path: names for path, names in found.items() if names}
@@ -59,10 +67,10 @@ def test_no_module_imports_from_above():
     ("package", "source"),
     [
         ("rastergrad.ops.points", "from rastergrad.render.camera import Camera"),
-        ("rastergrad.ops.core", "from rastergrad import ops"),
+        ("rastergrad.ops.runtime", "from rastergrad import ops"),
         ("rastergrad.render", "def late():\n    import rastergrad.scenes.scene"),
         ("rastergrad.render", "from rastergrad import Scene"),
-        ("rastergrad.scenes.files", "from ..fitting import fit"),
+        ("rastergrad.files", "from ..fitting import fit"),
         ("rastergrad.cli", "from rastergrad.compat import drtk"),
     ],
 )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from rastergrad.scenes.progress import Progress
+from rastergrad.display.progress import Progress
 
 _FORMAT = "{desc:<26}{percentage:3.0f}% |{bar:30}| {elapsed}<{remaining}"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rastergrad.cli.progress import progress_bars
-from rastergrad.scenes.preview import render_file
+from rastergrad.display.preview import render_file
 
 TURNTABLE_FRAMES = 36
 _AXES = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.planar import rasterization
 from rastergrad.ops.planar.edges import with_edge_gradients
 from rastergrad.ops.planar.interpolation import interpolate

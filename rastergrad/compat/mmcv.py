@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.sparse.convolution import convolve
 from rastergrad.ops.sparse.neighbours import Kind, Sizes, checked_window, map_for
 from rastergrad.ops.sparse.plans import Wiring, plan_for

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling.sampler import Wrap
 from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, PackedFragments, just_behind
 from rastergrad.ops.triangles.rasterization import rasterize_packed

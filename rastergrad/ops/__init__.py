@@ -1,10 +1,10 @@
 """Tensors in, tensors out. Each op runs as Triton kernels on CUDA and as PyTorch code elsewhere."""
 
-from rastergrad.ops.core.schedules import use_schedule
 from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
 from rastergrad.ops.points.splatting import PointImage, splat_points
+from rastergrad.ops.runtime.schedules import use_schedule
 from rastergrad.ops.sampling.cube import CubeMap, cube_map, sample_cube
 from rastergrad.ops.sampling.grid import grid_sample
 from rastergrad.ops.sampling.lookup import sample_texture

@@ -1,1 +1,1 @@
-"""Cameras, the things that they see, and the renderers."""
+"""How a camera sees the things in a scene."""

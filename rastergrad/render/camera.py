@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.linear_depth import LinearDepth, linear_depth
-from rastergrad.ops.core.upload import upload
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.linear_depth import LinearDepth, linear_depth
+from rastergrad.ops.runtime.upload import upload
 from rastergrad.ops.transforms.lenses import Frustum
 from rastergrad.ops.transforms.rays import pixel_rays
 from rastergrad.ops.transforms.transform import behind_lens, project_points

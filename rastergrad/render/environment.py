@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.sampling.cube_faces import from_face
 from rastergrad.render.parameters import Holder, hold
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core.upload import upload
+from rastergrad.ops.runtime.upload import upload
 
 
 def join_rows(tensors: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.render.parameters import Holder, as_floats, hold
 
 Color = Tensor | Sequence[float] | float

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.render.parameters import Holder, hold
 from rastergrad.render.texture import Material, Texture
 

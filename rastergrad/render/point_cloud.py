@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.points.spacing import point_spacing
 from rastergrad.render.mesh import DEFAULT_GREY, bounding_box
 from rastergrad.render.parameters import Holder, hold

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.render.camera import rigid_transform
 from rastergrad.render.joining import join_rows, owners_of_rows
 from rastergrad.render.parameters import Holder, as_floats, hold

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import xp
+from rastergrad.ops.formulas import xp
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import Surface
 from rastergrad.render.merged_mesh import Attribute, MergedMesh

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.sampling.sampler import Filter, Wrap
 from rastergrad.render.parameters import Holder, as_floats, hold
 

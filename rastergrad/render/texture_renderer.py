@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.upload import is_capturing
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.upload import is_capturing
 from rastergrad.ops.triangles.fragments import just_behind
 from rastergrad.ops.triangles.visibility import Cull
 from rastergrad.render.camera import Camera

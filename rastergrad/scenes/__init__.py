@@ -1,1 +1,1 @@
-"""Whole scenes, their files, and fitting them to photos."""
+"""Scenes, from the class itself to the built-in ones."""

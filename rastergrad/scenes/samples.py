@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.point_cloud import PointCloud
+from rastergrad.render.srgb import srgb_to_linear
 from rastergrad.render.texture import Texture
-from rastergrad.scenes.files.srgb import srgb_to_linear
 
 _GLAZES = torch.tensor([[16, 64, 130], [12, 140, 160], [240, 170, 48], [214, 72, 54]]) / 255
 _IVORY, _INK, _ORANGE, _YELLOW = (

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.environment import Environment

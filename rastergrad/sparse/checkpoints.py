@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.sparse.layers import SparseConvolution
 from rastergrad.sparse.layouts import Source, converted, stored_shape
 

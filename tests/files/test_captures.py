@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import rastergrad as rg
-from rastergrad.scenes.files.lenses import MODELS
+from rastergrad.files.lenses import MODELS
 
 POINT = torch.tensor([[0.3, -0.2, 2.0]])
 OPENGL_POSE = np.diag([1.0, -1, -1, 1]).tolist()  # of an OpenCV camera at the origin

@@ -9,9 +9,9 @@ import torch
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
+from rastergrad.fitting.agreement import check_agreement
+from rastergrad.fitting.sight import Shape
 from rastergrad.render.camera import rigid_transform
-from rastergrad.scenes.fitting.agreement import check_agreement
-from rastergrad.scenes.fitting.sight import Shape
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import torch
 from synthetic import pattern, sphere
 
 import rastergrad as rg
-from rastergrad.scenes.fitting.atlas import make_atlas
-from rastergrad.scenes.fitting.sight import Shape
+from rastergrad.fitting.atlas import make_atlas
+from rastergrad.fitting.sight import Shape
 
 
 def atlas_of(mesh, density=None, size=256):

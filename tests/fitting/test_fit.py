@@ -7,9 +7,9 @@ import torch
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
+from rastergrad.fitting import batches, detail, observations
+from rastergrad.fitting.ranks import Ranks
 from rastergrad.render.camera import rigid_transform
-from rastergrad.scenes.fitting import batches, detail, observations
-from rastergrad.scenes.fitting.ranks import Ranks
 
 pytestmark = pytest.mark.filterwarnings("error:.*poorly")
 

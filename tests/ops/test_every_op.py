@@ -100,7 +100,7 @@ def test_torch_compile(exercise, device):
 
 
 def test_no_host_reads_and_no_compiling_for_a_new_size(exercise, cuda, monkeypatch):
-    from rastergrad.ops.core.launch import Kernel
+    from rastergrad.ops.runtime.launch import Kernel
 
     def step(function, inputs):
         outputs = function(*inputs)

@@ -6,7 +6,7 @@ from harness import relative_error
 from trust import calls
 
 from rastergrad import ops
-from rastergrad.ops.core import chunks
+from rastergrad.ops.portable import chunks
 
 every_call = pytest.mark.parametrize("call", calls.CALLS)
 

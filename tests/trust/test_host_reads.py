@@ -7,8 +7,8 @@ import torch
 from trust import calls
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.registration import shapes_only
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.registration import shapes_only
 
 
 @pytest.fixture

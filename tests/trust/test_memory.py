@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from trust import calls
 
 from rastergrad import ops
-from rastergrad.ops.core import chunks
+from rastergrad.ops.portable import chunks
 
 SIZE = 96, 96
 

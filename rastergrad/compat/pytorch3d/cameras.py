@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rastergrad.compat.pytorch3d.transforms import Device, Transform3d, as_floats
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.render.camera import rigid_transform
 
 Entries = dict[tuple[int, int], Tensor]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.compat.pytorch3d.transforms import as_floats
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.points.compositing import Mode
 
 

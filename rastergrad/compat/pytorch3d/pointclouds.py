@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rastergrad.compat.pytorch3d.transforms import Device, as_floats
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import expand_runs
-from rastergrad.ops.core.upload import upload
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import expand_runs
+from rastergrad.ops.runtime.upload import upload
 
 Batch = Tensor | Sequence[Tensor]  # padded [N, P, C], or N of [P_n, C]
 

@@ -11,8 +11,8 @@ from rastergrad import ops
 from rastergrad.compat.pytorch3d.compositors import AlphaCompositor
 from rastergrad.compat.pytorch3d.pointclouds import Pointclouds
 from rastergrad.compat.pytorch3d.transforms import Transform3d, divide_by_w
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.rows import take
+from rastergrad.ops import checks
+from rastergrad.ops.portable.rows import take
 
 ImageSize = int | tuple[int, int]
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.upload import upload
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.upload import upload
 from rastergrad.render.camera import Camera
 
 Device = torch.device | str

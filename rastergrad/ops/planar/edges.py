@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
 from rastergrad.ops.planar import interpolation, pixel_space
 from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import silhouettes
 from rastergrad.ops.triangles.silhouettes import Options
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rastergrad.ops.core.copy_kernels import copied
-from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.blocks.copy_kernels import copied
 from rastergrad.ops.planar import interpolation, interpolation_kernels
 from rastergrad.ops.planar.vertex_kernels import clip_positions
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles.silhouettes import Options
 from rastergrad.ops.triangles.silhouettes_kernels import add_boundary_gradients
 

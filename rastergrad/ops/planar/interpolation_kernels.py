@@ -7,10 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, padded_like, unpadded
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     lanes_for,
@@ -23,6 +21,8 @@ from rastergrad.ops.core.tiles import (
 )
 from rastergrad.ops.planar.interpolation import Options
 from rastergrad.ops.planar.vertex_kernels import pixel_space
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     corner_rows,

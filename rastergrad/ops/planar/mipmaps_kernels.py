@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rastergrad.ops.core.op import Tensors
 from rastergrad.ops.planar.mipmaps import channels_last
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling import lookup_kernels, pyramid, pyramid_kernels
 from rastergrad.ops.sampling.lookup import Options
 

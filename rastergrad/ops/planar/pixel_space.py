@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.clip_space import LARGEST
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.clip_space import LARGEST
+from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.triangles.coverage import Corner
 
 NEAR = 1e-8

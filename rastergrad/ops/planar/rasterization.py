@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
 from rastergrad.ops.planar import pixel_space
 from rastergrad.ops.planar.vertices import to_clip
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import visibility
 from rastergrad.ops.triangles.visibility import Geometry, Visibility
 

@@ -4,10 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.tiles import pixel_tile, tiling
+from rastergrad.ops.blocks.tiles import pixel_tile, tiling
 from rastergrad.ops.planar.vertex_kernels import clip_positions
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles.visibility import Geometry, Visibility
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 

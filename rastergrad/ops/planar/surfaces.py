@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.rows import spread
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
 from rastergrad.ops.planar import pixel_space
 from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import spread
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric
 from rastergrad.ops.triangles.rasterization import triangles_at
 

@@ -7,12 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import load_vector
-from rastergrad.ops.core.scatter import launch_scatter, padded_like, unpadded
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.row_blocks import load_vector
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     load_or,
@@ -23,9 +20,12 @@ from rastergrad.ops.core.tiles import (
     tiling,
     unstack4,
 )
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.planar.surfaces import Options
 from rastergrad.ops.planar.vertex_kernels import pixel_space
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,

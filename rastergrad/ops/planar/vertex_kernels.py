@@ -3,11 +3,11 @@
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, exact_kernel
-from rastergrad.ops.core.row_blocks import block_programs, load_vector, own_block
-from rastergrad.ops.core.tiles import stack4, store_rows
+from rastergrad.ops.blocks.row_blocks import block_programs, load_vector, own_block
+from rastergrad.ops.blocks.tiles import stack4, store_rows
+from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.planar import pixel_space as pixel_formulas
+from rastergrad.ops.runtime.launch import Pointer, exact_kernel
 
 pixel_space = for_triton(pixel_formulas)
 

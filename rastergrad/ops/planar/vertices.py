@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.interpolation import checked_attribute
 

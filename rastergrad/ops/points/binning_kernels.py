@@ -13,8 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, exact_kernel, kernel
-from rastergrad.ops.core.tiles import Tile, Tiling
+from rastergrad.ops.blocks.tiles import Tile, Tiling
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.disc_kernels import (
     UNUSED,
@@ -26,6 +25,7 @@ from rastergrad.ops.points.disc_kernels import (
     own_discs,
 )
 from rastergrad.ops.points.discs import Box, Disc, Frame
+from rastergrad.ops.runtime.launch import Pointer, blocks, exact_kernel, kernel
 
 # A warp's pixels. A cell, the smallest bin, is a square as wide.
 TILE = Tiling(32, 8)

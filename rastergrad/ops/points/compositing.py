@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.rows import spread, take, weighted_sums
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import spread, take, weighted_sums
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.shortcuts import shortcut
 
 Mode = Literal["alpha", "sum", "normalized"]
 

@@ -7,10 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, padded_like, scatter_add, unpadded
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, scatter_add, unpadded
+from rastergrad.ops.blocks.tiles import (
     Tile,
     lanes_for,
     load_rows,
@@ -22,6 +20,8 @@ from rastergrad.ops.core.tiles import (
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
 from rastergrad.ops.points.disc_kernels import discs, feature_stride
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 
 LEAST_TOTAL = tl.constexpr(compositing.LEAST_TOTAL)
 # Slots that are scanned, or cleared, at a time.

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, expand_runs, slices
-from rastergrad.ops.core.rows import take
+from rastergrad.ops import checks
 from rastergrad.ops.points import discs
 from rastergrad.ops.points.discs import Box, Disc, Frame, Point
+from rastergrad.ops.portable.chunks import chunk_size, expand_runs, slices
+from rastergrad.ops.portable.rows import take
 
 MAX_POINTS = 2**29  # points times views
 MAX_K = 2**16 - 1

@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import Crowd, elect, pool, scatter_rows
-from rastergrad.ops.core.tiles import load_or, load_rows, stack4, unstack4
+from rastergrad.ops.blocks.scatter import Crowd, elect, pool, scatter_rows
+from rastergrad.ops.blocks.tiles import load_or, load_rows, stack4, unstack4
+from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.points import discs as disc_formulas
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Box, Disc, Frame, Point
+from rastergrad.ops.runtime.launch import Pointer, batch_stride
 
 discs = for_triton(disc_formulas)
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.clip_space import in_reach
-from rastergrad.ops.core.xp import Bound
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.clip_space import in_reach
+from rastergrad.ops.formulas.xp import Bound
 
 # In pixels. The square of a smaller radius could not be divided by.
 LEAST_RADIUS = 2.0**-20

@@ -7,8 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, exact_kernel
-from rastergrad.ops.core.tiles import any_lane
+from rastergrad.ops.blocks.tiles import any_lane
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.disc_kernels import (
     UNUSED,
@@ -19,6 +18,7 @@ from rastergrad.ops.points.disc_kernels import (
     own_discs,
 )
 from rastergrad.ops.points.discs import Disc, Frame
+from rastergrad.ops.runtime.launch import Pointer, blocks, exact_kernel
 
 WARP = tl.constexpr(32)
 MOST_INSERTIONS, MOST_SLOTS, LARGEST_RADIUS, LARGEST_K = 1 << 24, 1 << 23, 3.0, 16

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.rows import take
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
 from rastergrad.ops.points import coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Disc
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import take
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 
 
 class PointFragments(NamedTuple):

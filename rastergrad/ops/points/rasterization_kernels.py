@@ -8,10 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, exact_kernel, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
-from rastergrad.ops.core.tiles import any_lane, load_or, pixel_tile
+from rastergrad.ops.blocks.scatter import launch_scatter
+from rastergrad.ops.blocks.tiles import any_lane, load_or, pixel_tile
 from rastergrad.ops.points.binning_kernels import (
     BATCH,
     bin_points,
@@ -32,6 +30,8 @@ from rastergrad.ops.points.disc_kernels import (
 )
 from rastergrad.ops.points.discs import Disc, Frame
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, blocks, exact_kernel, kernel
+from rastergrad.ops.runtime.op import Tensors
 
 SLOTS = tl.constexpr(512)
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices
 
 NEIGHBOURS = 6
 # Neighbours are sought this far each way along each of a few space-filling curves.

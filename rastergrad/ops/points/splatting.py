@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import even_slices, map_chunks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.rows import add_rows, spread, take
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
 from rastergrad.ops.points import compositing, coverage, discs
 from rastergrad.ops.points.coverage import Coverage, Found, Geometry
 from rastergrad.ops.points.discs import Box, Disc
+from rastergrad.ops.portable.chunks import even_slices, map_chunks
+from rastergrad.ops.portable.rows import add_rows, spread, take
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 
 
 class PointImage(NamedTuple):

@@ -12,10 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride, exact_kernel, power_of_two
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, padded_like, pool, scatter_add, unpadded
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, pool, scatter_add, unpadded
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     load_or,
@@ -50,6 +48,8 @@ from rastergrad.ops.points.disc_kernels import (
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
 from rastergrad.ops.points.splatting import Options
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, exact_kernel, power_of_two
+from rastergrad.ops.runtime.op import Tensors
 
 # A warp's registers hold this many channels of its tile. It walks again for each further group.
 MOST_LANES = 32

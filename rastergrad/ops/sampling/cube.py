@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.op import Op, Tensors
 from rastergrad.ops.sampling import cube_apron, cube_faces
 from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import MAX_TEXELS, level_sizes, mip_pyramid

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core.op import Op
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.sampling import cube_faces
 
 

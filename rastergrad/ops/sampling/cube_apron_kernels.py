@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, kernel, power_of_two
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, scatter_add
-from rastergrad.ops.core.tiles import load_rows, row_offsets, store_rows
+from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
+from rastergrad.ops.blocks.tiles import load_rows, row_offsets, store_rows
+from rastergrad.ops.runtime.launch import Pointer, blocks, kernel, power_of_two
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling.cube_apron import Options
 from rastergrad.ops.sampling.cube_kernels import cube_faces
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.varying import Varying, add, quotient, quotient_vjp
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.varying import Varying, add, quotient, quotient_vjp
+from rastergrad.ops.formulas.vectors import Vector
 
 LARGEST = 3e38
 SMALLEST = 1e-30

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.tiles import Tile, load_or, load_pair, pixel_tile, store_pair, tiling
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.tiles import Tile, load_or, load_pair, pixel_tile, store_pair, tiling
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling import cube_faces as cube_formulas
 from rastergrad.ops.sampling.cube import Options
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer
-from rastergrad.ops.core.tiles import lanes_for, load_rows
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.blocks.tiles import lanes_for, load_rows
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling import filters as filter_formulas
 from rastergrad.ops.sampling import footprints as footprint_formulas
 from rastergrad.ops.sampling.filters import Position

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
+from rastergrad.ops.formulas import xp
 from rastergrad.ops.sampling.sampler import Sampler, Wrap
 
 # The cubic's free parameter, as in PyTorch.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.sampling.sampler import Sampler
 
 # Coordinates and derivatives are cut off here, where float32 has no fraction left.

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.rows import take, weighted_sums
-from rastergrad.ops.core.schedules import schedule
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import take, weighted_sums
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.schedules import schedule
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling.grid_axes import locate_on_grid
 from rastergrad.ops.sampling.lookup import texels_along
 from rastergrad.ops.sampling.sampler import SUPPORT, Filter, Sampler, Wrap

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
+from rastergrad.ops.formulas import xp
 from rastergrad.ops.sampling.filters import Position, locate
 from rastergrad.ops.sampling.footprints import finite, finite_vjp
 from rastergrad.ops.sampling.sampler import Sampler

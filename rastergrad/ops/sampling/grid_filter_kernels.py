@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from rastergrad.ops.core.launch import Pointer
-from rastergrad.ops.core.scatter import scatter_add
+from rastergrad.ops.blocks.scatter import scatter_add
+from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling.filter_kernels import support
 from rastergrad.ops.sampling.grid_tap_kernels import Patch, locate_points, points_from, slots, taps
 from rastergrad.ops.sampling.layout_kernels import addresses, load_channels

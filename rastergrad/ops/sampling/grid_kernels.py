@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.launch import Pointer, blocks, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
+from rastergrad.ops import checks
+from rastergrad.ops.blocks.scatter import launch_scatter
+from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling.grid import MAX_TEXELS, Options
 from rastergrad.ops.sampling.grid_filter_kernels import gather, scatter
 from rastergrad.ops.sampling.grid_tap_kernels import patch_of

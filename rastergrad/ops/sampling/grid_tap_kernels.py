@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling import grid_axes as axis_formulas
 from rastergrad.ops.sampling.filter_kernels import filters, support
 from rastergrad.ops.sampling.filters import Position

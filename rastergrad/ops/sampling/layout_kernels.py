@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, kernel, power_of_two
+from rastergrad.ops.runtime.launch import Pointer, blocks, kernel, power_of_two
 from rastergrad.ops.sampling.pyramid import padded_channels
 
 COPY_BLOCK = 2048

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, map_chunks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.rows import spread, take, weighted_sums
-from rastergrad.ops.core.shortcuts import shortcut
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, expand_runs, map_chunks
+from rastergrad.ops.portable.rows import spread, take, weighted_sums
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling import filters, footprints, pyramid
 from rastergrad.ops.sampling.footprints import Footprint
 from rastergrad.ops.sampling.pyramid import Pyramid

@@ -7,10 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import elect, launch_scatter, pool
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import elect, launch_scatter, pool
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     load_image,
@@ -21,7 +19,9 @@ from rastergrad.ops.core.tiles import (
     store_pair,
     tiling,
 )
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling import pyramid, pyramid_kernels
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,

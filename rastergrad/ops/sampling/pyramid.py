@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.sampling.filters import area_share
 
 Sizes = tuple[tuple[int, int], ...]

@@ -14,10 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, blocks, empty_if, kernel, power_of_two
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.tiles import (
     Tile,
     lanes_for,
     load_image,
@@ -25,6 +22,9 @@ from rastergrad.ops.core.tiles import (
     store_image,
     store_rows,
 )
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer, blocks, empty_if, kernel, power_of_two
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling import filters as filter_formulas
 from rastergrad.ops.sampling.pyramid import (
     Options,

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.row_blocks import block_programs, own_rows
+from rastergrad.ops.blocks.row_blocks import block_programs, own_rows
+from rastergrad.ops.runtime.launch import Pointer, kernel
 
 REPLICAS = tl.constexpr(32)
 CROWDED_VALUES = 4 * 5461  # as in the levels from 64² on

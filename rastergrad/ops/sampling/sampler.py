@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 
 Filter = Literal["nearest", "bilinear", "bicubic"]
 Wrap = Literal["zeros", "border", "reflection", "repeat"]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.sampling.pyramid import MAX_TEXELS, Pyramid, mip_pyramid
 
 

@@ -10,8 +10,8 @@ that texels side by side go out in one request.
 import triton
 import triton.language as tl
 
-from rastergrad.ops.core.launch import Pointer
-from rastergrad.ops.core.scatter import merge_neighbours, scatter_rows
+from rastergrad.ops.blocks.scatter import merge_neighbours, scatter_rows
+from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
     Query,

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, load_vector, own_rows, store_vector
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.row_blocks import block_programs, load_vector, own_rows, store_vector
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.shading import formulas as shading_formulas
 from rastergrad.ops.shading.directions import Options
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.vectors import Vector, inner, minus, plus, times
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.vectors import Vector, inner, minus, plus, times
 
 LEAST_COSINE = 1e-6
 LN_2 = 0.6931471805599453

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, load_vector, own_rows, store_vector
+from rastergrad.ops.blocks.row_blocks import block_programs, load_vector, own_rows, store_vector
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.shading.directions_kernels import formulas
 from rastergrad.ops.shading.formulas import Incidence
 from rastergrad.ops.shading.reflection import Options

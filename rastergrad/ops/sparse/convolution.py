@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.rows import add_rows, take
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import add_rows, take
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.sparse.neighbours import NeighbourMap
 from rastergrad.ops.sparse.plans import Wiring
 from rastergrad.ops.sparse.tensor import SparseConvTensor

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, kernel, power_of_two
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, scatter_add
+from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
+from rastergrad.ops.runtime.launch import Pointer, blocks, kernel, power_of_two
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sparse.convolution import Options
 from rastergrad.ops.sparse.plans import Plan
 

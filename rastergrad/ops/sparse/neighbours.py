@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.upload import upload
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.upload import upload
 from rastergrad.ops.sparse.plans import Wiring, plan_for, wiring_of_pairs
 from rastergrad.ops.sparse.search import find_neighbours
 from rastergrad.ops.sparse.sites import Sites, check_extents, keys_of, sites_from_keys

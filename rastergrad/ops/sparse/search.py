@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core.op import Op
+from rastergrad.ops.runtime.op import Op
 
 
 class Options(NamedTuple):

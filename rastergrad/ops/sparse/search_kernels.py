@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, blocks, kernel
-from rastergrad.ops.core.op import Tensors
+from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sparse.search import Options
 
 BLOCK = 512

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 
 # Keys keep their sign with room to add an offset, and rows and coordinates are int32.
 MAX_CELLS = 2**62

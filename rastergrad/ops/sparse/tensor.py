@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 from rastergrad.ops.sparse.neighbours import NeighbourMap
 from rastergrad.ops.sparse.sites import Sites, checked_sites
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.rows import add_rows, take
+from rastergrad.ops import checks
+from rastergrad.ops.portable.rows import add_rows, take
 from rastergrad.ops.sparse.sites import check_extents, keys_of, sites_from_keys
 from rastergrad.ops.sparse.tensor import SparseConvTensor
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core.vectors import Vector, cross, inner, plus, times
+from rastergrad.ops.formulas.vectors import Vector, cross, inner, plus, times
 
 
 class Homogeneous(NamedTuple):

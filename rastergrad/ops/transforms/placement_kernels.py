@@ -7,11 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core import vectors as vector_formulas
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import (
+from rastergrad.ops.blocks.row_blocks import (
     Block,
     block_programs,
     load_finite,
@@ -20,9 +16,13 @@ from rastergrad.ops.core.row_blocks import (
     store_vector,
     vector_where,
 )
-from rastergrad.ops.core.scatter import elect, launch_scatter, pool, scatter_rows
-from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.scatter import elect, launch_scatter, pool, scatter_rows
+from rastergrad.ops.blocks.tiles import load_rows, stack4, unstack4
+from rastergrad.ops.formulas import vectors as vector_formulas
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.transforms import rotations as rotation_formulas
 from rastergrad.ops.transforms.placement import Options
 from rastergrad.ops.transforms.rotations import Quaternion

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.shortcuts import shortcut
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.transforms.lenses import Lens, inverse_columns, ray
 
 

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, own_block, store_vector
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.row_blocks import block_programs, own_block, store_vector
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.transforms.rays import Options
 from rastergrad.ops.transforms.transform_kernels import lenses, load_lens
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core.varying import safe_inverse
-from rastergrad.ops.core.vectors import Vector, cross, inner, plus, times
+from rastergrad.ops.formulas.varying import safe_inverse
+from rastergrad.ops.formulas.vectors import Vector, cross, inner, plus, times
 
 
 class Quaternion(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.transforms.lenses import Frustum, Homogeneous, Lens, to_clip
 
 

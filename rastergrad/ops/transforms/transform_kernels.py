@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, load_finite, own_block
-from rastergrad.ops.core.scatter import launch_scatter, scatter_add
-from rastergrad.ops.core.tiles import load_rows, stack4, store_rows, unstack4
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.row_blocks import block_programs, load_finite, own_block
+from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
+from rastergrad.ops.blocks.tiles import load_rows, stack4, store_rows, unstack4
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.transforms import lenses as lens_formulas
 from rastergrad.ops.transforms.lenses import Frustum, Homogeneous, Lens
 from rastergrad.ops.transforms.transform import Options

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, map_chunks
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.rows import add_rows, take
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import add_rows, take
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.fragments import Fragments, PackedFragments, checked_faces, unpack

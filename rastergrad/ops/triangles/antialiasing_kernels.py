@@ -12,12 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, own_block
-from rastergrad.ops.core.scatter import launch_scatter
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.row_blocks import block_programs, own_block
+from rastergrad.ops.blocks.scatter import launch_scatter
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     load_rows,
@@ -27,6 +24,9 @@ from rastergrad.ops.core.tiles import (
     tiling,
     unstack4,
 )
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles import boundaries as boundary_formulas
 from rastergrad.ops.triangles.antialiasing import Options

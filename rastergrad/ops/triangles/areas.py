@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.clip_space import in_reach
-from rastergrad.ops.core.vectors import Vector, cross, minus, plus
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.clip_space import in_reach
+from rastergrad.ops.formulas.vectors import Vector, cross, minus, plus
 
 
 def _size(corner: Vector) -> Tensor:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.varying import (
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.varying import (
     Varying,
     add,
     dot,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.varying import Varying, add, safe_inverse, scale
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.varying import Varying, add, safe_inverse, scale
 from rastergrad.ops.triangles.barycentric import (
     Pixel,
     barycentrics,

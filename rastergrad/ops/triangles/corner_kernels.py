@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, batch_stride
-from rastergrad.ops.core.scatter import elect, merge_neighbours, pool, scatter_rows
-from rastergrad.ops.core.tiles import load_rows, stack4, unstack4
+from rastergrad.ops.blocks.scatter import elect, merge_neighbours, pool, scatter_rows
+from rastergrad.ops.blocks.tiles import load_rows, stack4, unstack4
+from rastergrad.ops.runtime.launch import Pointer, batch_stride
 from rastergrad.ops.triangles.coverage import Corner
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.ops.core import xp
-from rastergrad.ops.core.clip_space import in_reach
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.clip_space import in_reach
 
 INFINITY = float("inf")
 # A corner on the camera plane is moved off it by this share of its distance from the axis.

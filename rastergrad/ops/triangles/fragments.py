@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
+from rastergrad.ops import checks
 
 # Float32 counts exactly up to here.
 MAX_PACKED_FACES = 2**24

@@ -8,11 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter, padded_like, unpadded
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
+from rastergrad.ops.blocks.tiles import (
     any_lane,
     lanes_for,
     load_pair,
@@ -22,7 +19,10 @@ from rastergrad.ops.core.tiles import (
     store_rows,
     tiling,
 )
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
-from rastergrad.ops.core.rows import add_rows
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops import checks
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.portable.rows import add_rows
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.shading.directions import unit_vectors
 from rastergrad.ops.triangles.areas import area_vector
 

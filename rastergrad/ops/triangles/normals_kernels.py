@@ -7,20 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core import vectors as vector_formulas
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import (
+from rastergrad.ops.blocks.row_blocks import (
     Block,
     block_programs,
     load_vector,
     own_block,
     store_vector,
 )
-from rastergrad.ops.core.scatter import launch_scatter, ordered_sums, scatter_rows
-from rastergrad.ops.core.tiles import stack4
-from rastergrad.ops.core.vectors import Vector
+from rastergrad.ops.blocks.scatter import launch_scatter, ordered_sums, scatter_rows
+from rastergrad.ops.blocks.tiles import stack4
+from rastergrad.ops.formulas import vectors as vector_formulas
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import areas as area_formulas
 from rastergrad.ops.triangles.corner_kernels import Indexed, Rows, corner_rows
 from rastergrad.ops.triangles.normals import Options

@@ -7,11 +7,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import launch_scatter
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import launch_scatter
+from rastergrad.ops.blocks.tiles import (
     any_lane,
     load_or,
     load_pair,
@@ -21,6 +18,9 @@ from rastergrad.ops.core.tiles import (
     store_rows,
     tiling,
 )
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,

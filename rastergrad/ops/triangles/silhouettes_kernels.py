@@ -7,12 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.copy_kernels import copied
-from rastergrad.ops.core.launch import Pointer, kernel, register_limit
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import scatter_sums
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.copy_kernels import copied
+from rastergrad.ops.blocks.scatter import scatter_sums
+from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
     neighbours,
@@ -21,6 +18,9 @@ from rastergrad.ops.core.tiles import (
     store_planes,
     tiling,
 )
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer, kernel, register_limit
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles import boundaries as boundary_formulas
 from rastergrad.ops.triangles.boundaries import Step

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core import linear_depth as formulas
-from rastergrad.ops.core.linear_depth import LinearDepth
-from rastergrad.ops.core.op import Op, Tensors
-from rastergrad.ops.core.shortcuts import shortcut
+from rastergrad.ops import checks
+from rastergrad.ops.formulas import linear_depth as formulas
+from rastergrad.ops.formulas.linear_depth import LinearDepth
+from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler

@@ -12,12 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core import linear_depth as depth_formulas
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, empty_if, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.scatter import scatter_sums
-from rastergrad.ops.core.tiles import (
+from rastergrad.ops.blocks.scatter import scatter_sums
+from rastergrad.ops.blocks.tiles import (
     any_lane,
     lanes_for,
     load_or,
@@ -25,7 +21,11 @@ from rastergrad.ops.core.tiles import (
     pixel_tile,
     store_rows,
 )
-from rastergrad.ops.core.varying import Varying
+from rastergrad.ops.formulas import linear_depth as depth_formulas
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling import lookup_kernels as lookup
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.op import Op
+from rastergrad.ops import checks
+from rastergrad.ops.runtime.op import Op
 
 MAX_FACES = 2**28  # the kernels' table has six slots for each
 

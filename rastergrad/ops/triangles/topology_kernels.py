@@ -4,10 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.launch import Pointer, kernel
-from rastergrad.ops.core.op import Tensors
-from rastergrad.ops.core.row_blocks import block_programs, own_rows
-from rastergrad.ops.core.tiles import any_lane
+from rastergrad.ops.blocks.row_blocks import block_programs, own_rows
+from rastergrad.ops.blocks.tiles import any_lane
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles.topology import Options
 
 # Slots start as zeros, so the least corner of an edge is kept with its bits inverted.

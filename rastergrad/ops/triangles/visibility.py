@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rastergrad.ops.core import checks
-from rastergrad.ops.core.chunks import chunk_size, even_slices, expand_runs, slices
-from rastergrad.ops.core.rows import take
+from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, expand_runs, slices
+from rastergrad.ops.portable.rows import take
 from rastergrad.ops.triangles import coverage
 
 Cull = Literal["none", "back", "front"]

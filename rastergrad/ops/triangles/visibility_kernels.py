@@ -12,9 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.core.binder import for_triton
-from rastergrad.ops.core.launch import Pointer, batch_stride, blocks, exact_kernel, multiprocessors
-from rastergrad.ops.core.tiles import Tile, any_lane
+from rastergrad.ops.blocks.tiles import Tile, any_lane
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import (
+    Pointer,
+    batch_stride,
+    blocks,
+    exact_kernel,
+    multiprocessors,
+)
 from rastergrad.ops.triangles import coverage as coverage_formulas
 from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, indexed_sizes, load_clip
 from rastergrad.ops.triangles.coverage import Box, Corner

@@ -1,0 +1,136 @@
+"""A picture or a turntable animation of a model file, framed automatically."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rastergrad.display.gif import write_gif
+from rastergrad.display.progress import Progress, quietly
+from rastergrad.files import ply
+from rastergrad.files.atomic import check_writable
+from rastergrad.files.errors import FileError, PathLike, blaming
+from rastergrad.files.images import write_image
+from rastergrad.files.meshes import load_mesh_and_sources
+from rastergrad.files.points import load_points
+from rastergrad.ops import checks
+from rastergrad.render.camera import Camera
+from rastergrad.render.lights import Surface, dot
+from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
+from rastergrad.render.point_cloud import PointCloud
+from rastergrad.scenes.framing import zoomed_to
+from rastergrad.scenes.scene import Scene
+
+MAX_SIZE = 8192
+MAX_PIXELS = 1 << 28  # in all frames
+MAX_FRAMES = 360
+TURN_SECONDS = 3.6
+_SUFFIXES = ".png", ".jpg", ".jpeg", ".exr", ".gif"
+# Pictures up to this size are drawn twice as large and averaged down.
+_SUPERSAMPLED = 1024
+_FILL = 0.92
+_AMBIENT = 0.25
+# This share of a cloud, at each end of each axis, may be left out of the frame as stray.
+_STRAY = 0.002
+_LOW_COLOR, _HIGH_COLOR = (0.02, 0.06, 0.35), (0.9, 0.5, 0.05)
+
+
+@torch.no_grad()
+def render_file(
+    model: PathLike,
+    output: PathLike,
+    *,
+    size: int = 512,
+    frames: int = 1,
+    azimuth: float = 30.0,
+    elevation: float = 20.0,
+    up: Sequence[float] = (0.0, 1.0, 0.0),
+    device: torch.device | str = "cpu",
+    progress: Progress = quietly,
+) -> None:
+    """Draw a mesh or a point cloud on white. Several `frames` make one turn around `up`, as a GIF.
+
+    Angles are in degrees. A mesh is lit from the camera; a cloud without colours is coloured by
+    height.
+    """
+    model, output = Path(model), Path(output)
+    _check_request(output, size, frames, azimuth, elevation)
+    device = checks.device("render_file", device)
+    drawn, sources = _load(model)
+    check_writable([output], [model, *sources])
+    outline = _outline(drawn)
+    if not len(outline):
+        raise FileError(model, "holds nothing to draw")
+    if isinstance(drawn, PointCloud) and (drawn.features == DEFAULT_GREY).all():
+        _color_by_height(drawn, outline, outline.new_tensor(up))
+
+    bounds, frame = bounding_box(outline), (size, size)
+    cameras = Camera.orbit(bounds, frames, size=frame, elevation=elevation, azimuth=azimuth, up=up)
+    cameras = zoomed_to(cameras, outline, _FILL)
+    scene = Scene(model=drawn, background=1.0).to(device)
+    supersample = 2 if size <= _SUPERSAMPLED else 1
+
+    def draw(view: int) -> Tensor:  # [size, size, 3]
+        image = scene.render(cameras[view], supersample=supersample, shader=_headlight)
+        progress("Rendering", view + 1, frames)
+        return image.color[0]
+
+    if output.suffix.lower() == ".gif":
+        write_gif(output, map(draw, range(frames)), seconds=TURN_SECONDS)
+    else:
+        write_image(output, draw(0))
+
+
+def _headlight(surface: Surface) -> Tensor:
+    """Shows a model's shape, and its own colour where it faces the camera."""
+    return surface.color * (
+        _AMBIENT + (1 - _AMBIENT) * dot(surface.normal, surface.to_camera).relu()
+    )
+
+
+def _check_request(output: Path, size: int, frames: int, *angles: float) -> None:
+    if output.suffix.lower() not in _SUFFIXES:
+        raise FileError(output, f"pictures are written as {', '.join(_SUFFIXES)} files")
+    if frames > 1 and output.suffix.lower() != ".gif":
+        raise FileError(output, "a turntable is written as a .gif file")
+    if not 1 <= size <= MAX_SIZE:
+        raise ValueError(f"render_file: size must be from 1 to {MAX_SIZE}, got {size}")
+    most = min(MAX_PIXELS // size**2, MAX_FRAMES)
+    if not 1 <= frames <= most:
+        raise ValueError(f"render_file: frames must be from 1 to {most} at this size, got {frames}")
+    if not all(map(math.isfinite, angles)):
+        raise ValueError(f"render_file: azimuth and elevation must be finite, got {angles}")
+
+
+def _load(path: Path) -> tuple[Mesh | PointCloud, list[Path]]:
+    """The model, and the files that it refers to."""
+    if path.suffix.lower() == ".ply":
+        with blaming(path):
+            face = ply.read_ply(path)[0].get("face")
+        if face is None or not any(len(lists.sizes) for lists in face.lists.values()):
+            return load_points(path), []
+    mesh, sources = load_mesh_and_sources(path)
+    return mesh if len(mesh.faces) else load_points(path), sources
+
+
+def _outline(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
+    """The points that must be in the frame."""
+    points = model.vertices[model.faces.unique()] if isinstance(model, Mesh) else model.positions
+    points = points[points.isfinite().all(1)]
+    if isinstance(model, Mesh) or not len(points):
+        return points
+    stray = int(_STRAY * len(points))
+    low, high = (points.kthvalue(rank, 0).values for rank in (1 + stray, len(points) - stray))
+    points = points[((points >= low) & (points <= high)).all(1)]
+    # In a small cloud the discs reach well beyond their centres.
+    reach = model.radii.nan_to_num(posinf=0.0).median()
+    return points if stray else torch.cat([points - reach, points + reach])
+
+
+def _color_by_height(cloud: PointCloud, outline: Tensor, up: Tensor) -> None:
+    low, high = (outline @ up).aminmax()
+    height = ((cloud.positions @ up - low) / (high - low)).nan_to_num(0.5).clamp(0, 1).float()
+    ends = torch.tensor([_LOW_COLOR, _HIGH_COLOR])
+    cloud.features.copy_(ends[0].lerp(ends[1], height[:, None]))

@@ -1,0 +1,1 @@
+"""Recovering a scene from pictures of it."""

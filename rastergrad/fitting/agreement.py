@@ -1,0 +1,76 @@
+"""Whether the mesh and the cameras belong together, and if not, the likely cause."""
+
+import warnings
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rastergrad.files.captures import Capture
+from rastergrad.files.transforms import OPENCV_FROM_OPENGL
+from rastergrad.fitting.judge import Judge, Repose, Verdict
+from rastergrad.fitting.sight import Shape
+
+_FLIP = torch.from_numpy(OPENCV_FROM_OPENGL)
+_Y_UP_FROM_Z_UP = torch.tensor([[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]]).double()
+_MISTAKES: dict[str, Repose] = {
+    "the poses seem inverted (world-to-camera for camera-to-world)": torch.linalg.inv,
+    "the poses seem inverted (camera-to-world for world-to-camera)": lambda pose: (
+        _FLIP @ torch.linalg.inv(_FLIP @ pose)
+    ),
+    "the cameras' axes seem flipped (OpenCV's for OpenGL's, or the reverse)": lambda pose: (
+        _FLIP @ pose
+    ),
+    "the poses seem inverted, with flipped axes": lambda pose: torch.linalg.inv(_FLIP @ pose),
+    "the poses seem inverted, and their axes flipped": lambda pose: _FLIP @ torch.linalg.inv(pose),
+    "the mesh seems turned to y up, as glTF and OBJ exporters do": lambda pose: (
+        pose @ _Y_UP_FROM_Z_UP.T
+    ),
+    "the mesh seems turned to z up, as Blender's importers do": lambda pose: pose @ _Y_UP_FROM_Z_UP,
+    "the mesh seems turned half round its x axis": lambda pose: pose @ _FLIP,
+}
+_OTHER_FRAME = "it may be in another coordinate frame or scale than the cameras"
+
+# Correlations, as in a `Verdict`.
+_CONVINCING, _CONVINCING_DETAIL, _HOPELESS, _CLEAR_GAIN = 0.75, 0.8, 0.4, 0.2
+
+
+def check_agreement(shape: Shape, capture: Capture) -> tuple[Tensor | None, str]:
+    """Any matrix [4, 4] from the mesh's world to the cameras', and what is wrong, if anything."""
+    judge, original = Judge(shape, capture), capture.world_from_original
+    repose: Repose = torch.clone
+    given = judge(repose)
+    if original is not None:
+        moved = partial(torch.matmul, other=original)
+        if _rank(other := judge(moved)) > _rank(given):
+            given, repose = other, moved
+        else:
+            original = None
+    if given.colors >= _CONVINCING and given.detail >= _CONVINCING_DETAIL:
+        return original, ""
+    # On a plain object, a mesh that strays over its outline would show the better pattern.
+    if not given.decided and judge.outlines_fit(repose):
+        return original, ""
+    mended = {cause: judge(fix) for cause, fix in _MISTAKES.items()}
+    cause = max(mended, key=lambda cause: _rank(mended[cause]))
+    if not _clearly_beats(mended[cause], given):
+        # Without a verdict, the survey of all views tells if none sees the mesh.
+        if not given.decided or given.colors >= _CONVINCING:
+            return original, ""
+        if given.colors > _HOPELESS:
+            warnings.warn(f"the photos line up poorly on the mesh; {_OTHER_FRAME}", stacklevel=2)
+            return original, ""
+        cause = f"{_OTHER_FRAME}, or the poses wrong"
+    symptom = (
+        "the photos do not line up on the mesh" if given.in_view else "no camera sees the mesh"
+    )
+    return None, f"{symptom}: {cause}"
+
+
+def _rank(verdict: Verdict) -> tuple[float, bool]:
+    return verdict.colors + verdict.detail, verdict.in_view
+
+
+def _clearly_beats(verdict: Verdict, other: Verdict) -> bool:
+    by_colors = verdict.colors >= max(other.colors + _CLEAR_GAIN, _CONVINCING)
+    return by_colors or verdict.detail >= max(other.detail + _CLEAR_GAIN, _CONVINCING_DETAIL)

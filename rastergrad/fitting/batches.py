@@ -1,0 +1,73 @@
+"""Going through any number of photos in bounded memory, a few of one size at a time."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.files.captures import Capture
+from rastergrad.files.views import View
+from rastergrad.render.camera import Camera
+
+# The pixels, faces or points of all views in a batch. A CPU wants them in cache, and a GPU wants
+# few launches.
+BATCH_ITEMS = {"cpu": 1 << 18, "cuda": 1 << 24}
+_MOST_THREADS = 12
+
+
+class Batch(NamedTuple):
+    views: Sequence[View]
+    size: tuple[int, int]
+    span: slice  # of the views that were split
+
+    @property
+    def cameras(self) -> Camera:
+        return Capture(self.views).cameras
+
+    def grid(self, device: torch.device) -> Tensor:  # [B, H, W, 2]
+        """Each view's `grid`. Most captures have one lens, and so one grid to compute."""
+        cameras = self.cameras
+        rows = torch.cat([cameras.focal, cameras.center], 1).tolist()
+        optics = [(view.lens, *row) for view, row in zip(self.views, rows, strict=True)]
+        distinct = dict(zip(optics, self.views, strict=True))
+        grids = {key: view.grid(self.size, device) for key, view in distinct.items()}
+        return torch.stack([grids[key] for key in optics])
+
+
+def batched(
+    views: Sequence[View], sizes: Sequence[tuple[int, int]], device: torch.device, items: int
+) -> list[Batch]:
+    """Runs of views that can be drawn together, if each brings its pixels and `items` others."""
+    room, batches = BATCH_ITEMS.get(device.type, BATCH_ITEMS["cpu"]), []
+
+    def kind(k: int) -> tuple[object, ...]:
+        camera = views[k].camera
+        return sizes[k], camera.size, camera.projection, camera.near
+
+    for _, alike in groupby(range(len(views)), kind):
+        run = list(alike)
+        size = sizes[run[0]]
+        step = max(room // max(math.prod(size), items), 1)
+        for start in run[::step]:
+            span = slice(start, min(start + step, run[-1] + 1))
+            batches.append(Batch(views[span], size, span))
+    return batches
+
+
+def read_ahead(batches: Sequence[Batch], device: torch.device) -> Iterator[Tensor]:
+    """Each batch's `View.planes` [4, B, H, W] in turn, while threads decode the next few photos."""
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = (pool.submit(view.decode, batch.size) for batch in batches for view in batch.views)
+        pending = deque(islice(jobs, threads))
+        for batch in batches:
+            photos = torch.empty(4, len(batch.views), *batch.size, device=device)
+            for photo in photos.unbind(1):
+                pending.extend(islice(jobs, 1))
+                photo.copy_(View.planes(pending.popleft().result(), batch.size, device))
+            yield photos

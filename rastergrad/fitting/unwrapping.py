@@ -1,0 +1,136 @@
+"""Cutting a mesh into charts, each a flat projection that is as fine as the photos of it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rastergrad.fitting import graphs, planes
+from rastergrad.fitting.sight import Shape
+
+# A face is projected only along a direction whose cosine to its normal is at least this.
+_STEEPEST = 0.3
+_SMOOTHING_ROUNDS, _MERGING_ROUNDS, _TURNS = 6, 6, 12
+# Charts are cut along a grid that gives about this many, so that they pack well.
+_CHARTS_WANTED = 40
+_SCRAP = 0.03  # of a grid cell's area: smaller charts join their neighbours
+# Faces that no photo shows, and the limits for those that one does, over the typical density.
+_LEAST_DENSITY, _MOST_DENSITY = 0.25, 4.0
+
+
+class Charts(NamedTuple):
+    points: Tensor  # [T, 2] in photo pixels, from their chart's corner
+    point_charts: Tensor  # [T]
+    faces: Tensor  # [F, 3] into `points`
+    extents: Tensor  # [K, 2] width and height; none is higher than wide
+
+
+class Unwrapper:
+    """`density` [F] is in pixels per unit of length, and 0 where unknown."""
+
+    def __init__(self, shape: Shape, density: Tensor) -> None:
+        self.shape = shape
+        # Files split vertices at their own seams, which must not become ours.
+        self.welded = graphs.numbered(*shape.vertices.T)[shape.faces]  # [F, 3]
+        self.pairs = graphs.adjacent_faces(self.welded)
+        self.density = _completed(density, shape, self.welded)
+        self.pixels = shape.areas * self.density**2  # [F]
+        self.axes = torch.cat([torch.eye(3), -torch.eye(3)]).to(shape.device)
+        self.cell_pixels = float(self.pixels.sum()) / _CHARTS_WANTED
+        self.axis, self.chart = self._without_scraps(*self._first_cut())
+
+    def split_off(self, faces: Tensor, *, singly: bool) -> None:
+        """Move `faces` [N], which overlap others of their chart, into new charts."""
+        moved = torch.zeros_like(self.chart)
+        moved[faces] = faces + 1 if singly else 1
+        self.chart = graphs.components(self.pairs, graphs.numbered(self.chart, moved))
+
+    def flatten(self) -> Charts:
+        shape, chart = self.shape, self.chart
+        # The mean normal distorts less than the axis, where no face is too steep for it.
+        normal = F.normalize(
+            graphs.reduced(shape.normals * shape.areas[:, None], chart), eps=planes.TINY
+        )
+        cosine = (shape.normals * normal[chart]).sum(1)
+        suits = graphs.reduced(cosine, chart, "amin") >= _STEEPEST / 2
+        normal = normal.where(suits[:, None], self.axes[graphs.reduced(self.axis, chart, "amax")])
+        across = F.normalize(torch.linalg.cross(normal, self.axes[normal.abs().argmin(1)]))
+        basis = torch.stack([across, torch.linalg.cross(across, normal)], 1)  # [K, 2, 3]
+        flat_area = graphs.reduced(
+            shape.areas * (shape.normals * normal[chart]).sum(1).abs(), chart
+        )
+        scale = (graphs.reduced(self.pixels, chart) / (flat_area + planes.TINY)).sqrt()
+
+        corner_charts = chart.repeat_interleave(3)
+        faces = graphs.numbered(corner_charts << 32 | self.welded.flatten())
+        owner = graphs.reduced(corner_charts, faces, "amax")
+        vertices = shape.vertices[graphs.reduced(shape.faces.flatten(), faces, "amax")].nan_to_num()
+        points = (basis[owner] * vertices[:, None]).sum(2) * scale[owner, None]
+        points = _turned_to_fit(points, owner)
+        points = points - graphs.reduced(points, owner, "amin")[owner]
+        return Charts(points, owner, faces.view(-1, 3), graphs.reduced(points, owner, "amax"))
+
+    def _first_cut(self) -> tuple[Tensor, Tensor]:
+        """Each face's axis and chart."""
+        shape = self.shape
+        own = (shape.normals[:, None] * self.axes).sum(2)  # [F, 6]
+        smooth = graphs.diffused(
+            shape.normals * shape.areas[:, None], self.welded, _SMOOTHING_ROUNDS
+        )
+        preference = (F.normalize(smooth, eps=planes.TINY)[:, None] * self.axes).sum(2) + 0.1 * own
+        axis = preference.where(own >= _STEEPEST, -2.0).argmax(1)
+        # Cells shrink in steps of four where the photos are finer.
+        typical = (self.pixels.sum() / shape.areas.sum()).sqrt()
+        level = ((self.density / typical).log2() / 2).round()
+        side = math.sqrt(self.cell_pixels) / typical / 4**level
+        cell = (shape.vertices[shape.faces].mean(1).nan_to_num() / side[:, None]).floor()
+        cell = cell * (self.axes[axis] == 0)  # a cut across the axis would only make slivers
+        return axis, graphs.components(self.pairs, graphs.numbered(axis, level, *cell.T))
+
+    def _without_scraps(self, axis: Tensor, chart: Tensor) -> tuple[Tensor, Tensor]:
+        """Faces of small charts go over to the largest neighbour whose axis suits them."""
+        face, other = torch.cat([self.pairs, self.pairs.flip(0)], 1)
+        pixels = graphs.reduced(self.pixels, chart)
+        order, in_scrap = (
+            pixels.argsort(stable=True),
+            pixels[chart[face]] < _SCRAP * self.cell_pixels,
+        )
+        face, other = face[in_scrap], other[in_scrap]
+        rank, axis_of_rank = order.argsort()[chart], graphs.reduced(axis, chart, "amax")[order]
+        normals, is_sliver = self.shape.normals[face], self.shape.areas[face] == 0
+        for _ in range(_MERGING_ROUNDS):
+            suits = (normals * self.axes[axis_of_rank[rank[other]]]).sum(1) >= _STEEPEST / 2
+            rank = rank.scatter_reduce(0, face, rank[other] * (suits | is_sliver), "amax")
+        return axis_of_rank[rank], graphs.components(self.pairs, rank)
+
+
+def _completed(density: Tensor, shape: Shape, welded: Tensor) -> Tensor:
+    """A smooth, positive density [F] for every face."""
+    known = density > 0
+    total, share = graphs.diffused(
+        torch.stack([density, known.float()], 1), welded, _SMOOTHING_ROUNDS
+    ).T
+    typical = float(density[known].median())
+    return torch.clamp(
+        total / (share + planes.TINY), _LEAST_DENSITY * typical, _MOST_DENSITY * typical
+    )
+
+
+def _turned_to_fit(points: Tensor, owner: Tensor) -> Tensor:
+    """Turns each chart so that its box is smallest, and lies on its longer side."""
+
+    def turned(angles: Tensor) -> Tensor:
+        return torch.view_as_real(torch.view_as_complex(points) * (1j * angles).exp())
+
+    angles = torch.arange(_TURNS, device=points.device) * (math.pi / 2 / _TURNS)
+    boxes = torch.stack(
+        [
+            graphs.reduced(p, owner, "amax") - graphs.reduced(p, owner, "amin")
+            for p in map(turned, angles)
+        ]
+    )
+    best = boxes.prod(2).argmin(0)
+    width, height = boxes[best, torch.arange(len(best), device=best.device)].T
+    return turned((angles[best] + (height > width) * (math.pi / 2))[owner])

@@ -1,0 +1,1 @@
+"""The building blocks of kernels. They import Triton, so only kernel modules load them."""

@@ -1,0 +1,144 @@
+"""The one scatter helper: every atomic add of a gradient is made here.
+
+Float atomics round differently with their order. Under `torch.use_deterministic_algorithms` a
+kernel therefore runs twice. The first run finds each element's largest term, and the second adds
+the terms as 64-bit integers in units of that size, which is exact in any order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.blocks.tiles import row_offsets
+from rastergrad.ops.runtime.launch import Kernel, Pointer, blocks
+
+# An element's largest term becomes this many units, which leaves room for 2³² terms.
+_UNITS = tl.constexpr(2.0**30)
+# Pooling costs two reductions over the tile, which a few atomics do not repay.
+_LEAST_POOL = tl.constexpr(12)
+
+
+def launch_scatter(
+    kernel: Kernel, programs: int, like: Sequence[Tensor | None], *arguments: Any, **constants: Any
+) -> list[Tensor | None]:
+    """`scatter_sums` for one kernel, whose first arguments are the targets."""
+    return scatter_sums(lambda *targets: kernel(programs, *targets, *arguments, **constants), like)
+
+
+def scatter_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Call `launch(*targets)`, whose kernels `scatter_add` into the targets, and return the sums.
+
+    Each sum is float32, has the shape of its entry in `like`, and is None where that is None.
+    `launch` may be called twice, so its other stores must not accumulate.
+    """
+    if torch.are_deterministic_algorithms_enabled():
+        return ordered_sums(launch, like)
+    sums = _zeros(like, torch.float32)
+    launch(*sums)
+    return sums
+
+
+def _zeros(like: Sequence[Tensor | None], dtype: torch.dtype) -> list[Tensor | None]:
+    return [t if t is None else t.new_zeros(t.shape, dtype=dtype) for t in like]
+
+
+def ordered_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """`scatter_sums` in the deterministic mode."""
+    peaks = _zeros(like, torch.int32)
+    launch(*peaks)
+    pairs = [p if p is None else torch.stack([p, torch.zeros_like(p)], -1).long() for p in peaks]
+    launch(*pairs)
+    return [
+        None
+        if peak is None or pair is None
+        else pair[..., 1] / _UNITS.value * peak.view(torch.float)
+        for peak, pair in zip(peaks, pairs, strict=True)
+    ]
+
+
+def padded_like(features: Tensor) -> Tensor:
+    """A shape for their gradient, whose rows then take one atomic for every four channels."""
+    *rows, channels = features.shape
+    if channels < 3 or channels % 4 == 0:
+        return features
+    return features.new_empty(*rows, 4 * blocks(channels, 4))
+
+
+def unpadded(grad: Tensor | None, features: Tensor) -> Tensor | None:
+    if grad is None or grad.shape == features.shape:
+        return grad
+    return grad.narrow(-1, 0, features.shape[-1])
+
+
+@triton.jit
+def scatter_add(target: Pointer, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """`target[offsets] += values`. The target's dtype tells which run of `scatter_sums` it is."""
+    if target.dtype.element_ty == tl.float32:
+        tl.atomic_add(target + offsets, values, mask, sem="relaxed")
+    elif target.dtype.element_ty == tl.int32:
+        magnitude = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # NaN sorts last, and so stays
+        tl.atomic_max(target + offsets, magnitude, mask, sem="relaxed")
+    else:
+        pair = target + 2 * offsets.to(tl.int64)
+        peak = tl.load(pair, mask, other=0).to(tl.int32).to(tl.float32, bitcast=True)
+        units = tl.where(peak > 0, values / peak * _UNITS, 0.0)
+        tl.atomic_add(pair + 1, units.to(tl.int64), mask, sem="relaxed")
+
+
+@triton.jit
+def scatter_rows(
+    target: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    """Add `values` [N, lanes_for(COUNT)] to the rows `index` [N] of a [*, COUNT] target."""
+    offsets, mask = row_offsets(index, mask, COUNT)
+    scatter_add(target, offsets, values, mask)
+
+
+class Crowd(NamedTuple):
+    """Lanes [N] that scatter to the same addresses, where atomics would run one after another."""
+
+    worth_pooling: tl.tensor  # []
+    carrier: tl.tensor  # the lane that will add for all
+    relieved: tl.tensor  # the others
+
+
+@triton.jit
+def elect(members: tl.tensor) -> Crowd:
+    rank = tl.where(members, tl.arange(0, members.shape[0]), -1)
+    worth_pooling = tl.sum(members.to(tl.int32)) >= _LEAST_POOL
+    carrier = members & (rank == tl.max(rank))
+    return Crowd(worth_pooling, carrier, tl.where(worth_pooling, members & ~carrier, False))
+
+
+@triton.jit
+def pool(values: tl.tensor, crowd: Crowd) -> tl.tensor:
+    """`values` [N, C], with the rows of the relieved lanes added to the carrier's."""
+    if crowd.worth_pooling:
+        total = tl.sum(tl.where(crowd.relieved[:, None], values, 0.0), 0)
+        values += tl.where(crowd.carrier[:, None], total[None, :], 0.0)
+    return values
+
+
+@triton.jit
+def _sum_with_neighbour(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Each row of [N, C] plus the one whose number differs in the bit `DISTANCE`."""
+    pairs = tl.reshape(values, [values.shape[0] // (2 * DISTANCE), 2, DISTANCE, values.shape[1]])
+    return tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), values.shape)
+
+
+@triton.jit
+def merge_neighbours(
+    index: tl.tensor, values: tl.tensor, DISTANCE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where two lanes `DISTANCE` apart in a warp have one `index` [N], the first takes both rows.
+
+    The second's index becomes -1. A shuffle costs far less than the atomic that it may save.
+    """
+    same = tl.reshape(_sum_with_neighbour(index[:, None], DISTANCE), index.shape) - index == index
+    second = tl.arange(0, index.shape[0]) & DISTANCE != 0
+    merged = tl.where(same[:, None], _sum_with_neighbour(values, DISTANCE), values)
+    return tl.where(same & second, -1, index), merged

@@ -1,0 +1,1 @@
+"""The vocabulary of formulas, which serves PyTorch code as it does kernels."""

@@ -1,0 +1,1 @@
+"""How an op runs: from its call to the launch of its kernels."""

@@ -1,0 +1,38 @@
+"""Whether ops run as kernels or as portable code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch.autograd import forward_ad
+
+from rastergrad.ops import checks
+
+Schedule = Literal["auto", "portable", "kernels"]
+
+_schedule: Schedule = "auto"
+
+
+@contextmanager
+def use_schedule(schedule: Schedule) -> Iterator[None]:
+    """Force one schedule in this process. By default kernels run on CUDA, except in float64.
+
+    "kernels" on CPU tensors needs `TRITON_INTERPRET=1`.
+    """
+    global _schedule
+    checks.choice("use_schedule", "schedule", schedule, Schedule)
+    previous, _schedule = _schedule, schedule
+    try:
+        yield
+    finally:
+        _schedule = previous
+
+
+def schedule() -> Schedule:
+    return "portable" if is_transformed() else _schedule
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which only plain PyTorch serves."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -1,0 +1,246 @@
+"""Makes repeated calls of an op cheap for the host.
+
+A small step is bound by Python, and most of that Python works out the same checks, shapes and
+launch arguments each time. So a call that keeps coming with the same kinds of argument is taped
+once, forward and backward, and later ones play the tapes. Results are the same either way.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from rastergrad.ops.runtime.schedules import schedule
+from rastergrad.ops.runtime.tape import Recorder, Tape, recording
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Tensors = Sequence[Tensor | None]
+
+# Taping costs a few plain calls, which sizes that seldom return would not repay.
+PLAIN_CALLS = 3
+MOST_SIGNATURES = 4096
+
+# For each signature: how often it was seen, then its shortcut, or None if it can have none.
+_known: dict[tuple[Any, ...], "int | _Shortcut | None"] = {}
+
+_PLAIN_TYPES = {type(None), bool, int, float, str}
+_TENSOR_TYPES = {Tensor, nn.Parameter}
+
+
+class OpCall(NamedTuple):
+    op: Any
+    options: Any
+    inputs: Tensors
+    outputs: Tensors
+
+
+def shortcut(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that checks its arguments, calls one `Op`, and returns some of its outputs.
+
+    Every `Op` has a shortcut of its own, so this only saves the time of the function around it.
+
+    What it does must depend only on its arguments, and not on the values in tensors. It returns a
+    tensor, or a flat sequence of tensors and Nones. Calls that do other work on tensors, such as a
+    cast or a copy, are found out while they are taped, and keep to the plain route.
+    """
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_watched():
+            return function(*args, **kwargs)
+        tensors: list[Tensor] = []
+        features = [function, torch.is_grad_enabled(), schedule(), len(args), *kwargs]
+        if not _describe((*args, *kwargs.values()), features, tensors) or not _is_current(tensors):
+            return function(*args, **kwargs)
+        found = _known.get(signature := tuple(features), 0)
+        if type(found) is _Shortcut:
+            return found.call(tensors)
+        if found == PLAIN_CALLS:
+            result, _known[signature] = _record(function, args, kwargs)
+            return result
+        if isinstance(found, int):
+            if len(_known) >= MOST_SIGNATURES:
+                _known.clear()
+            _known[signature] = found + 1
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _is_watched() -> bool:
+    """Whether something must see each step: a checkpoint, for one, compares what two runs save."""
+    return (
+        recording.recorder is not None
+        or schedule() == "portable"
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    )
+
+
+def _is_current(tensors: Sequence[Tensor]) -> bool:
+    if not tensors or not tensors[0].is_cuda:
+        return False
+    return tensors[0].get_device() == torch._C._cuda_getDevice()
+
+
+def _describe(values: Iterable[Any], features: list[Any], tensors: list[Tensor]) -> bool:
+    """Add to `features` all that host code can tell of `values`. False if no tape can serve."""
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN_TYPES:
+            features += kind, value
+        elif kind in _TENSOR_TYPES:
+            if not value.is_contiguous() or value.data_ptr() % 16:
+                return False
+            tensors.append(value)
+            features += value.shape, value.dtype, value.get_device(), value.requires_grad
+        elif isinstance(value, tuple | list):
+            features += kind, len(value)
+            if not _describe(value, features, tensors):
+                return False
+        else:
+            return False
+    return True
+
+
+def _record(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, "_Shortcut | None"]:
+    given: list[Tensor] = []
+
+    def alias(tensor: Tensor) -> Tensor:  # one tensor may serve as two arguments, this time only
+        given.append(tensor.view_as(tensor))
+        return given[-1]
+
+    args, kwargs = tree_map_only(Tensor, alias, (args, kwargs))
+    with Recorder(given) as recorder:
+        result = function(*args, **kwargs)
+    results = [result] if isinstance(result, Tensor) else list(result)
+    if len(recorder.op_calls) != 1:
+        return result, None
+    (call,) = recorder.op_calls
+    if not recorder.knows([*results, *call.inputs, *call.outputs], whole=True):
+        return result, None
+    sources = [recorder.slot(t) for t in call.inputs if t is not None and t.requires_grad]
+    if len(set(sources)) < len(sources) or (tape := recorder.tape(results)) is None:
+        return result, None
+    return result, _Shortcut(tape, recorder, call, result, results)
+
+
+class _Reshaped(NamedTuple):
+    """How an op saw the tensor in a slot."""
+
+    position: int  # of that tensor, among those at hand
+    shape: torch.Size
+    attached: bool  # to the autograd graph
+
+    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        tensor = tensors[self.position].view(self.shape)
+        return tensor if self.attached else tensor.detach()
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    return itemgetter(*slots) if len(slots) > 1 else lambda items: tuple(items[s] for s in slots)
+
+
+class _Shortcut:
+    """The tapes of one function for one signature. It holds no tensor."""
+
+    def __init__(
+        self, tape: Tape, recorder: Recorder, call: OpCall, result: Any, results: Tensors
+    ) -> None:
+        self.tape, self.op = tape, call.op
+        result_slots = list(map(recorder.slot, results))
+        self.pick_results = _picker(result_slots)
+        self.pack = itemgetter(0) if isinstance(result, Tensor) else type(result)
+        self.pack = getattr(self.pack, "_make", self.pack)
+        needed = tuple(tensor is not None and tensor.requires_grad for tensor in call.inputs)
+        self.is_differentiated = torch.is_grad_enabled() and any(needed)
+        saved, stand_in = call.op.to_keep(needed, call.inputs, call.outputs)
+        self.memory = {"options": call.options, "needed": needed, "stand_in": stand_in}
+
+        def among(slots: list[int], tensor: Tensor | None) -> _Reshaped | None:
+            if tensor is None or (slot := recorder.slot(tensor)) not in slots:
+                return None
+            return _Reshaped(slots.index(slot), tensor.shape, tensor.requires_grad)
+
+        saved_slots = sorted({recorder.slot(tensor) for tensor in saved} - {-1})
+        self.pick_saved = _picker(saved_slots)
+        self.saved = [among(saved_slots, tensor) for tensor in saved]
+        self.outputs = [among(result_slots, tensor) for tensor in call.outputs]
+        floats = [r for r in results if r is not None and r.is_floating_point()]
+        self.constant_slots = [recorder.slot(r) for r in floats if not r.requires_grad]
+        # For each argument of the function: the op's input that gives it a gradient, and its shape.
+        inputs = {recorder.slot(t): i for i, t in enumerate(call.inputs) if needed[i]}
+        given = recorder.buffers[: recorder.given_count]
+        self.sources = [(inputs.get(slot), tensor.shape) for slot, tensor in enumerate(given)]
+        # Autograd would walk the graph behind these, which may be freed, though they get nothing.
+        self.detached = [s for s, t in enumerate(given) if t.requires_grad and s not in inputs]
+        self.backward_tapes: dict[tuple[Any, ...], tuple[Tape, Any] | None] = {}
+
+    def call(self, tensors: list[Tensor]) -> Any:
+        if self.is_differentiated:
+            for slot in self.detached:
+                tensors[slot] = tensors[slot].detach()
+            return self.pack(_apply(self, *tensors))
+        return self.pack(self.pick_results(self.tape.play(tensors)))
+
+    def backward(self, saved: Sequence[Tensor], grads: Tensors) -> Tensors:
+        if torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled() or _is_watched():
+            return self.differentiate(saved, grads)
+        given = [*saved, *[grad.contiguous() for grad in grads if grad is not None]]
+        upstream = iter(given[len(saved) :])
+        kinds = tuple([grad if grad is None else next(upstream).data_ptr() % 16 for grad in grads])
+        if found := self.backward_tapes.get(kinds):
+            return found[1](found[0].play(given))  # type: ignore[no-any-return]
+        if kinds in self.backward_tapes:
+            return self.differentiate(saved, grads)
+        given = [tensor.view_as(tensor) for tensor in given]
+        upstream = iter(given[len(saved) :])
+        with Recorder(given) as recorder:
+            results = self.differentiate(given, [g if g is None else next(upstream) for g in grads])
+        tape = recorder.tape(results)
+        self.backward_tapes[kinds] = tape and (tape, _picker(list(map(recorder.slot, results))))
+        return results
+
+    def differentiate(self, saved: Sequence[Tensor], grads: Any) -> Tensors:
+        """The op's own backward pass, between the function's shapes and the op's."""
+        saved_tensors = [each and each.of(saved) for each in self.saved]
+        upstream = [
+            None if each is None or grads[each.position] is None else each.of(grads)
+            for each in self.outputs
+        ]
+        context = SimpleNamespace(**self.memory, saved_tensors=saved_tensors)
+        found = self.op.differentiate(context, upstream)
+        return [
+            None if source is None or (grad := found[source]) is None else grad.reshape(shape)
+            for source, shape in self.sources
+        ]
+
+
+class _TapedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shortcut: _Shortcut, *given: Tensor) -> Any:
+        tensors = shortcut.tape.play(given)
+        ctx.shortcut = shortcut
+        ctx.save_for_backward(*shortcut.pick_saved(tensors))
+        ctx.set_materialize_grads(False)
+        if shortcut.constant_slots:
+            ctx.mark_non_differentiable(*[tensors[slot] for slot in shortcut.constant_slots])
+        return shortcut.pick_results(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *ctx.shortcut.backward(ctx.saved_tensors, grads)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+_apply = quick_apply(_TapedFunction)
