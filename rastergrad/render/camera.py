@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.linear_depth import LinearDepth, linear_depth
+from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.ops.runtime.upload import upload
 from rastergrad.ops.transforms.lenses import Frustum
 from rastergrad.ops.transforms.rays import pixel_rays
@@ -249,9 +250,9 @@ class Camera:
             torch.linalg.cross(turn, axes),
         )
         inward = torch.linalg.cross(turn, across) * (half_turns / 2).sinc().square() / 2
-        turned = axes + across * half_turns.sinc() + inward
-        offset = offset[..., 0] + (axes * pivot - turned * (pivot + shift)).sum(2)
-        return replace(self, camera_from_world=rigid_transform(turned, offset))
+        rotated = axes + across * half_turns.sinc() + inward
+        offset = offset[..., 0] + (axes * pivot - rotated * (pivot + shift)).sum(2)
+        return replace(self, camera_from_world=rigid_transform(rotated, offset))
 
     @property
     def world_from_camera(self) -> Tensor:  # [B, 4, 4]
@@ -322,7 +323,8 @@ def rigid_transform(rotation: Tensor, translation: Tensor) -> Tensor:
 
 def _unexpanded(tensor: Tensor) -> Tensor:
     """A batch that only repeats one entry as a batch of 1, which kernels read without a copy."""
-    return tensor[:1] if tensor.stride(0) == 0 and not tensor.requires_grad else tensor
+    has_derivative = tensor.requires_grad or is_transformed()
+    return tensor[:1] if not has_derivative and tensor.stride(0) == 0 else tensor
 
 
 def _like(values: Vectors | float, like: Tensor) -> Tensor:
@@ -368,7 +370,7 @@ def _pose_looking_at(eye: Vectors, target: Vectors, up: Vectors) -> Tensor:  # [
         for name, vectors in (("eye", eye), ("target", target), ("up", up))
     )
     checks.batch("Camera.look_at", eye=eye, target=target, up=up)
-    if eye.is_cpu and (eye == target).all(1).any():
+    if eye.is_cpu and not is_transformed() and (eye == target).all(1).any():
         raise ValueError(f"Camera.look_at: eye must differ from target, got {eye.tolist()}")
     forward = F.normalize(target - eye, dim=-1).expand(max(map(len, (eye, target, up))), 3)
     right = _perpendicular(forward, up)

@@ -50,7 +50,7 @@ class Pose(Holder):
         translation: Tensor | Sequence[float] = (0.0, 0.0, 0.0),
         scale: Tensor | float = 1.0,
     ) -> "Pose":
-        """Turned counter-clockwise, as seen from the tip of `axis`."""
+        """Rotated counter-clockwise, as seen from the tip of `axis`."""
         axis = F.normalize(as_floats(axis), dim=0)
         half = axis.new_full((1,), degrees / 2).deg2rad()
         return cls(torch.cat([half.cos(), half.sin() * axis]), translation, scale)
@@ -58,8 +58,8 @@ class Pose(Holder):
     @property
     def matrix(self) -> Tensor:  # [4, 4] world from object
         axes = torch.eye(3, dtype=self.rotation.dtype, device=self.rotation.device)
-        turned = ops.place_points(axes, self.rotation, axes.new_zeros(3), self.scale)
-        return rigid_transform(turned.T, self.translation)
+        rotated = ops.place_points(axes, self.rotation, axes.new_zeros(3), self.scale)
+        return rigid_transform(rotated.T, self.translation)
 
 
 def placed(points: Sequence[Tensor], poses: Sequence[Pose]) -> Tensor:  # [V, 3] or [B, V, 3]
