@@ -13,14 +13,6 @@ def numbered(*columns: Tensor) -> Tensor:
     return numbers
 
 
-def adjacent_faces(faces: Tensor) -> Tensor:
-    """The pairs [2, E] of `faces` [F, 3] that share an edge."""
-    start, end = faces.flatten(), faces.roll(1, 1).flatten()
-    edges, order = (torch.minimum(start, end) << 32 | torch.maximum(start, end)).sort(stable=True)
-    shared = edges[1:] == edges[:-1]
-    return torch.stack([order[:-1][shared], order[1:][shared]]) // 3
-
-
 def components(pairs: Tensor, labels: Tensor) -> Tensor:
     """Numbers [F] from 0 for the connected regions of equal `labels` [F]."""
     pairs = pairs[:, labels[pairs[0]] == labels[pairs[1]]]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rastergrad.fitting import graphs, planes
 from rastergrad.fitting.sight import Shape
+from rastergrad.ops.triangles.topology import adjacent_faces
 
 # A face is projected only along a direction whose cosine to its normal is at least this.
 _STEEPEST = 0.3
@@ -34,7 +35,7 @@ class Unwrapper:
         self.shape = shape
         # Files split vertices at their own seams, which must not become ours.
         self.welded = graphs.numbered(*shape.vertices.T)[shape.faces]  # [F, 3]
-        self.pairs = graphs.adjacent_faces(self.welded)
+        self.pairs = adjacent_faces(self.welded)
         self.density = _completed(density, shape, self.welded)
         self.pixels = shape.areas * self.density**2  # [F]
         self.axes = torch.cat([torch.eye(3), -torch.eye(3)]).to(shape.device)
