@@ -1,26 +1,33 @@
-"""Compile the kernels without a GPU: `python tests/compile_kernels.py CAPABILITY [EXERCISE...]`.
+"""Compile the kernels without a GPU: `python tests/compile_kernels.py TARGET [EXERCISE...]`.
 
 Runs the exercises on CPU tensors, with each launch turned into a compilation. With no exercise
-named, it fails unless every kernel in the package was compiled.
+named, it fails unless every kernel in the package was compiled. The name "wide" stands for
+the largest sparse convolutions.
 """
 
 import importlib
 import pkgutil
 import sys
 
+import torch
 import triton
 from exercises import EXERCISES
 from harness import outputs_and_gradients
 from triton.backends.compiler import GPUTarget
 
+import rastergrad
 from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.runtime import launch
 from rastergrad.ops.sampling import replica_kernels
 
+# The shared memory that a program may have, in KiB.
+TARGETS = {"sm_75": 64, "sm_80": 163, "sm_90": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64}
 
-def compile_instead_of_launching(capability):
+
+def compile_instead_of_launching(target):
     """Returns the list that each (kernel, compiled kernel) is appended to."""
+    launch.ON_ROCM = target.startswith("gfx")
 
     class Driver:
         def get_current_device(self):
@@ -30,13 +37,14 @@ def compile_instead_of_launching(capability):
             return 0
 
         def get_current_target(self):
-            return GPUTarget("cuda", capability, 32)
+            if launch.ON_ROCM:
+                return GPUTarget("hip", target, 64 if target == "gfx942" else 32)
+            return GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
 
-    def compile_only(self, programs, arguments, constants):
-        constants = {name: launch._for_compiler(value) for name, value in constants.items()}
-        compiled.append(
-            (self, self.jitted.warmup(*arguments, grid=(1,), **constants, **self.options))
-        )
+    def compile_only(self, programs, values, constants, options):
+        constants = map(launch._for_compiler, constants)
+        binary = self.jitted.warmup(*values, *constants, grid=(1,), **options, **self.options)
+        compiled.append((self, binary))
 
     compiled = []
     triton.runtime.driver.set_active(Driver())
@@ -46,18 +54,37 @@ def compile_instead_of_launching(capability):
 
 
 def all_kernels():
-    names = [module.name for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
+    modules = pkgutil.walk_packages(rastergrad.__path__, "rastergrad.")
+    names = [module.name for module in modules if module.name.endswith("_kernels")]
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
     return {value for value in values if isinstance(value, launch.Kernel)}
 
 
-def main(capability, *names):
-    compiled = compile_instead_of_launching(int(capability))
+def convolve_widely():
+    """These layers take the most shared memory."""
+    sites = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]], dtype=torch.int32)
+    for dtype, precision in (torch.half, "ieee"), (torch.float, "ieee"), (torch.float, "tf32"):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        features = torch.ones(2, 256, dtype=dtype, requires_grad=True)
+        layer = rastergrad.sparse.SubMConv3d(256, 256, 3).to(dtype)
+        layer(ops.SparseConvTensor(features, sites, (2, 2, 2), 1)).features.sum().backward()
+
+
+def main(target, *names):
+    compiled = compile_instead_of_launching(target)
     replica_kernels.LEAST_LOOKUPS = 1  # or only a large call would launch their kernel
     with ops.use_schedule("kernels"):
         for name in names or EXERCISES:
-            outputs_and_gradients(*EXERCISES[name]("cpu", 1))
-    assert all(f"sm_{capability}" in binary.asm["ptx"] for _, binary in compiled)
+            if name == "wide":
+                convolve_widely()
+            else:
+                outputs_and_gradients(*EXERCISES[name]("cpu", 1))
+    for _, binary in compiled:
+        assert target in binary.asm["amdgcn" if launch.ON_ROCM else "ptx"]
+        assert binary.metadata.shared <= 1024 * TARGETS[target], (
+            binary.name,
+            binary.metadata.shared,
+        )
     missed = set() if names else all_kernels() - {kernel for kernel, _ in compiled}
     assert not missed, f"no exercise launches {[kernel.jitted.__name__ for kernel in missed]}"
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.runtime import private
 from rastergrad.ops.sparse.convolution import convolve
 from rastergrad.ops.sparse.neighbours import Kind, Sizes, checked_window, map_for
 from rastergrad.ops.sparse.plans import Wiring, plan_for
@@ -104,7 +105,7 @@ def indice_conv(
 def _require(condition: Tensor, message: str) -> None:
     """An error on CPU, and elsewhere an assertion on the device."""
     if not condition.is_cpu:
-        torch._assert_async(condition, message)
+        private.assert_on_device(condition, message)
     elif not condition:
         raise ValueError(message)
 

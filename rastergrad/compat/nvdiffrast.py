@@ -13,6 +13,7 @@ from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling.sampler import Wrap
+from rastergrad.ops.triangles import antialiasing
 from rastergrad.ops.triangles.fragments import MAX_PACKED_FACES, PackedFragments, just_behind
 from rastergrad.ops.triangles.rasterization import rasterize_packed
 
@@ -255,4 +256,5 @@ def antialias(
     if pos_gradient_boost != 1 and pos.requires_grad:
         pos = pos.view_as(pos)
         pos.register_hook(lambda grad: grad * pos_gradient_boost)
-    return ops.antialias(color, pos, tri, PackedFragments(rast, None), topology_hash)
+    options, fragments = antialiasing.Options(bounded=False), PackedFragments(rast, None)
+    return antialiasing.checked_antialias(options, color, pos, tri, fragments, topology_hash)

@@ -8,12 +8,12 @@ from trust import calls
 
 from rastergrad import ops
 from rastergrad.ops import checks
-from rastergrad.ops.runtime.registration import shapes_only
+from rastergrad.ops.runtime.tape import recording
 
 
 @pytest.fixture
 def meta(kernels, monkeypatch):
-    monkeypatch.setattr(shapes_only, "active", True)
+    monkeypatch.setattr(recording, "shapes_only", True)
     monkeypatch.setattr(checks, "index_range", lambda *_: None)  # as a `Mesh` is built
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     return "meta"

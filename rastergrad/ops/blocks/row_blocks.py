@@ -48,8 +48,10 @@ def load_vector(array: Pointer, row: tl.tensor, mask: tl.tensor) -> Vector:
 
 @triton.jit
 def store_vector(array: Pointer, row: tl.tensor, vector: Vector, mask: tl.tensor) -> None:
-    for axis in tl.static_range(3):
-        tl.store(array + row * 3 + axis, vector[axis], mask)
+    """Does nothing if there is no array."""
+    if array is not None:
+        for axis in tl.static_range(3):
+            tl.store(array + row * 3 + axis, vector[axis], mask)
 
 
 @triton.jit

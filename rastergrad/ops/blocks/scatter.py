@@ -18,15 +18,15 @@ from rastergrad.ops.runtime.launch import Kernel, Pointer, blocks
 
 # An element's largest term becomes this many units, which leaves room for 2³² terms.
 _UNITS = tl.constexpr(2.0**30)
-# Pooling costs two reductions over the tile, which a few atomics do not repay.
-_LEAST_POOL = tl.constexpr(12)
+# Aggregating costs two reductions over the tile, which a few atomics do not repay.
+_LEAST_GROUP = tl.constexpr(12)
 
 
 def launch_scatter(
-    kernel: Kernel, programs: int, like: Sequence[Tensor | None], *arguments: Any, **constants: Any
+    kernel: Kernel, grid: Any, like: Sequence[Tensor | None], *arguments: Any, **constants: Any
 ) -> list[Tensor | None]:
-    """`scatter_sums` for one kernel, whose first arguments are the targets."""
-    return scatter_sums(lambda *targets: kernel(programs, *targets, *arguments, **constants), like)
+    """`scatter_sums` for one kernel, whose first arguments after the grid are the targets."""
+    return scatter_sums(lambda *targets: kernel(grid, *targets, *arguments, **constants), like)
 
 
 def scatter_sums(launch: Callable[..., None], like: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -98,28 +98,28 @@ def scatter_rows(
     scatter_add(target, offsets, values, mask)
 
 
-class Crowd(NamedTuple):
+class Group(NamedTuple):
     """Lanes [N] that scatter to the same addresses, where atomics would run one after another."""
 
-    worth_pooling: tl.tensor  # []
-    carrier: tl.tensor  # the lane that will add for all
-    relieved: tl.tensor  # the others
+    is_large: tl.tensor  # []
+    leader: tl.tensor  # the lane that will add for all
+    followers: tl.tensor  # the others; none unless the group is large
 
 
 @triton.jit
-def elect(members: tl.tensor) -> Crowd:
+def elect(members: tl.tensor) -> Group:
     rank = tl.where(members, tl.arange(0, members.shape[0]), -1)
-    worth_pooling = tl.sum(members.to(tl.int32)) >= _LEAST_POOL
-    carrier = members & (rank == tl.max(rank))
-    return Crowd(worth_pooling, carrier, tl.where(worth_pooling, members & ~carrier, False))
+    is_large = tl.sum(members.to(tl.int32)) >= _LEAST_GROUP
+    leader = members & (rank == tl.max(rank))
+    return Group(is_large, leader, tl.where(is_large, members & ~leader, False))
 
 
 @triton.jit
-def pool(values: tl.tensor, crowd: Crowd) -> tl.tensor:
-    """`values` [N, C], with the rows of the relieved lanes added to the carrier's."""
-    if crowd.worth_pooling:
-        total = tl.sum(tl.where(crowd.relieved[:, None], values, 0.0), 0)
-        values += tl.where(crowd.carrier[:, None], total[None, :], 0.0)
+def aggregate(values: tl.tensor, group: Group) -> tl.tensor:
+    """`values` [N, C], with the followers' rows added to the leader's."""
+    if group.is_large:
+        total = tl.sum(tl.where(group.followers[:, None], values, 0.0), 0)
+        values += tl.where(group.leader[:, None], total[None, :], 0.0)
     return values
 
 

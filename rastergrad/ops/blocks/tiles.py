@@ -1,5 +1,6 @@
 """How kernels lay their lanes over images, and move short vectors in and out of memory."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -26,6 +27,44 @@ class Tile(NamedTuple):
     inside: tl.tensor  # [N] false past the image's edge
     height: tl.tensor  # [] of the image
     width: tl.tensor
+
+
+class Tiles(NamedTuple):
+    """A kernel's grid: a program for each tile of a batch of images."""
+
+    programs: int
+    warps: tl.constexpr
+    height: int  # of an image
+    width: int
+    pixels: tl.constexpr  # of a tile
+    columns: tl.constexpr
+
+
+def tiles_over(shape: Sequence[int], channels: int = 1, per_lane: int = 1, warps: int = 2) -> Tiles:
+    """For images of the `shape` [B, H, W, ...].
+
+    Many `channels` make tiles smaller. A kernel that does little but wait for memory is faster with
+    several pixels `per_lane`, and one whose loops run to the tile's longest lane with one warp.
+    """
+    (batch, height, width, *_), lanes = shape, power_of_two(channels)
+    pixels = max(min(TILE_PIXELS * per_lane * warps // 2, 16 * TILE_PIXELS // lanes), 8)
+    columns = pixels if height == 1 else min(TILE_WIDTH * per_lane, pixels)
+    programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
+    warps = warps if lanes <= 16 else 2 if lanes <= 256 else 8
+    return Tiles(programs, warps, height, width, pixels, columns)
+
+
+@triton.jit
+def own_tile(tiles: Tiles) -> Tile:
+    rows: tl.constexpr = tiles.pixels // tiles.columns
+    height, width = tiles.height, tiles.width
+    across, down = tl.cdiv(width, tiles.columns), tl.cdiv(height, rows)
+    band, lane = tl.program_id(0) // across, tl.arange(0, tiles.pixels)
+    view = (band // down).to(tl.int64)
+    row = band % down * rows + lane // tiles.columns
+    column = tl.program_id(0) % across * tiles.columns + lane % tiles.columns
+    index = (view * height + row) * width + column
+    return Tile(view, row, column, index, (row < height) & (column < width), height, width)
 
 
 class Tiling(NamedTuple):
@@ -161,29 +200,34 @@ def unstack4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 @triton.jit
 def load_pair(
-    values: Pointer, slopes: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr
+    values: Pointer, derivatives: Pointer, tile: Tile, mask: tl.tensor, CHANNELS: tl.constexpr
 ) -> tuple[Varying, Varying]:
     """Two quantities from [B, H, W, CHANNELS] and [B, H, W, 2, 2]; zeros for a missing array."""
     zero = tl.zeros(mask.shape, tl.float32)
     a, b, a_dx, a_dy, b_dx, b_dy = zero, zero, zero, zero, zero, zero
     if values is not None:
         a, b = tl.split(load_rows(values, tile.index * (CHANNELS // 2), mask, 2))
-    if slopes is not None:
-        a_dx, a_dy, b_dx, b_dy = unstack4(load_rows(slopes, tile.index, mask, 4))
+    if derivatives is not None:
+        a_dx, a_dy, b_dx, b_dy = unstack4(load_rows(derivatives, tile.index, mask, 4))
     return Varying(a, a_dx, a_dy), Varying(b, b_dx, b_dy)
 
 
 @triton.jit
 def store_pair(
-    values: Pointer, slopes: Pointer, tile: Tile, a: Varying, b: Varying, CHANNELS: tl.constexpr
+    values: Pointer,
+    derivatives: Pointer,
+    tile: Tile,
+    a: Varying,
+    b: Varying,
+    CHANNELS: tl.constexpr,
 ) -> None:
     """The reverse of `load_pair`. With four channels, the last two get zeros."""
     if values is not None:
         zero = tl.zeros_like(a.value)
         rows = tl.join(a.value, b.value) if CHANNELS == 2 else stack4(a.value, b.value, zero, zero)
         store_rows(values, tile.index, rows, tile.inside, CHANNELS)
-    if slopes is not None:
-        store_rows(slopes, tile.index, stack4(a.dx, a.dy, b.dx, b.dy), tile.inside, 4)
+    if derivatives is not None:
+        store_rows(derivatives, tile.index, stack4(a.dx, a.dy, b.dx, b.dy), tile.inside, 4)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """Compositing on CUDA: a lane walks each pixel's slots."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -20,8 +19,8 @@ from rastergrad.ops.blocks.tiles import (
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
 from rastergrad.ops.points.disc_kernels import discs, feature_stride
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
-from rastergrad.ops.runtime.op import Tensors
 
 LEAST_TOTAL = tl.constexpr(compositing.LEAST_TOTAL)
 # Slots that are scanned, or cleared, at a time.
@@ -35,22 +34,16 @@ def forward(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -
     return (image,)
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Tensors,
-) -> Tensors:
-    features, point, alphas = inputs
-    padded, grad_alphas = padded_like(features), empty_if(needed[2], alphas)
+def backward(options: Options, call: Backward) -> Tensors:
+    features, point, alphas = call.inputs
+    padded, grad_alphas = padded_like(features), empty_if(call.needed[2], alphas)
     programs, sizes, constants = _layout(options, features, point)
     lights = alphas.new_empty(alphas.numel()) if options.mode == "alpha" else None
     (grad_features,) = launch_scatter(
         _composite_backward,
         programs,
-        [padded if needed[0] else None],
-        *(grad_alphas, lights, grads[0], *inputs, *sizes),
+        [padded if call.needed[0] else None],
+        *(grad_alphas, lights, call.grads[0], *call.inputs, *sizes),
         PADDED=padded.shape[-1],
         **constants,
     )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import Crowd, elect, pool, scatter_rows
+from rastergrad.ops.blocks.scatter import Group, aggregate, elect, scatter_rows
 from rastergrad.ops.blocks.tiles import load_or, load_rows, stack4, unstack4
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.points import discs as disc_formulas
@@ -80,10 +80,10 @@ def depth_rank(depth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def crowd_of(point: tl.tensor, mask: tl.tensor) -> Crowd:
+def crowd_of(point: tl.tensor, mask: tl.tensor) -> Group:
     """The lanes that share one of their points, as all do under a large one."""
-    crowd: Crowd = elect(mask & (point == tl.max(tl.where(mask, point, -1))))
-    return crowd
+    group: Group = elect(mask & (point == tl.max(tl.where(mask, point, -1))))
+    return group
 
 
 @triton.jit
@@ -92,14 +92,14 @@ def scatter_pooled(
     row: tl.tensor,
     values: tl.tensor,
     mask: tl.tensor,
-    crowd: Crowd,
+    group: Group,
     COUNT: tl.constexpr,
 ) -> None:
-    scatter_rows(target, row, pool(values, crowd), mask & ~crowd.relieved, COUNT)
+    scatter_rows(target, row, aggregate(values, group), mask & ~group.followers, COUNT)
 
 
 @triton.jit
 def scatter_clip(
-    target: Pointer, row: tl.tensor, grad: Point, mask: tl.tensor, crowd: Crowd
+    target: Pointer, row: tl.tensor, grad: Point, mask: tl.tensor, group: Group
 ) -> None:
-    scatter_pooled(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, crowd, 4)
+    scatter_pooled(target, row, stack4(grad.x, grad.y, grad.z, grad.w), mask, group, 4)

@@ -12,7 +12,8 @@ from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Disc
 from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.portable.rows import take
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 
 

@@ -1,6 +1,5 @@
 """Point rasterization on CUDA. Tiles walk their bins from the front until each pixel is full."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,8 +29,8 @@ from rastergrad.ops.points.disc_kernels import (
 )
 from rastergrad.ops.points.discs import Disc, Frame
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, blocks, exact_kernel, kernel
-from rastergrad.ops.runtime.op import Tensors
 
 SLOTS = tl.constexpr(512)
 
@@ -56,15 +55,9 @@ def forward(options: Coverage, clip: Tensor, *others: Tensor | None) -> Tensors:
     return point, depth, distance
 
 
-def backward(
-    options: Coverage,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    grads: Tensors,
-) -> Tensors:
-    clip, point = inputs[0], kept[0]
-    arguments = *grads[1:], point, clip, *_slot_sizes(point, clip)
+def backward(options: Coverage, call: Backward) -> Tensors:
+    clip, point = call.inputs[0], call.kept[0]
+    arguments = *call.grads[1:], point, clip, *_slot_sizes(point, clip)
     return launch_scatter(_measure_backward, _slot_programs(point), [clip], *arguments)
 
 

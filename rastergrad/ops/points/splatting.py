@@ -13,7 +13,8 @@ from rastergrad.ops.points.coverage import Coverage, Found, Geometry
 from rastergrad.ops.points.discs import Box, Disc
 from rastergrad.ops.portable.chunks import even_slices, map_chunks
 from rastergrad.ops.portable.rows import add_rows, spread, take
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 
 

@@ -4,7 +4,6 @@ Backward walks the same entries in reverse, from each pixel's last. It recovers 
 of a point by dividing out the point's clearness, which is never 0.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, pool, scatter_add, unpadded
+from rastergrad.ops.blocks.scatter import (
+    aggregate,
+    launch_scatter,
+    padded_like,
+    scatter_add,
+    unpadded,
+)
 from rastergrad.ops.blocks.tiles import (
     Tile,
     any_lane,
@@ -48,8 +53,8 @@ from rastergrad.ops.points.disc_kernels import (
 from rastergrad.ops.points.discs import Disc, Frame, Point
 from rastergrad.ops.points.insertion_kernels import few_and_small, insert_points
 from rastergrad.ops.points.splatting import Options
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, exact_kernel, power_of_two
-from rastergrad.ops.runtime.op import Tensors
 
 # A warp's registers hold this many channels of its tile. It walks again for each further group.
 MOST_LANES = 32
@@ -68,22 +73,18 @@ def forward(options: Options, clip: Tensor, *others: Any) -> Tensors:
     return color, alpha, depth, point, ends, *bins
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Tensors,
-) -> Tensors:
-    clip, radii, _, _, features, opacities = inputs
+def backward(options: Options, call: Backward) -> Tensors:
+    clip, radii, _, _, features, opacities = call.inputs
     padded = padded_like(features)
-    targets = zip((clip, radii, padded, opacities), (*needed[:2], *needed[4:]), strict=True)
-    programs, arguments, constants = _layout(options, *inputs)
+    targets = zip(
+        (clip, radii, padded, opacities), (*call.needed[:2], *call.needed[4:]), strict=True
+    )
+    programs, arguments, constants = _layout(options, *call.inputs)
     grad_clip, grad_radii, grad_features, grad_opacities = launch_scatter(
         _splat_backward,
         programs,
         [target if need else None for target, need in targets],
-        *(*grads[:3], *kept, *arguments),
+        *(*call.grads[:3], *call.kept, *arguments),
         PADDED=padded.shape[-1],
         **constants,
     )
@@ -308,7 +309,7 @@ def _splat_backward(
                 drawn = met & (own.disc.depth >= near)
                 alpha = tl.where(drawn, own.alpha, 0.0)
                 light = tl.where(drawn, light / discs.clearness(alpha), light)
-                weight, crowd = alpha * discs.visible(light), crowd_of(own.index, drawn)
+                weight, group = alpha * discs.visible(light), crowd_of(own.index, drawn)
 
                 gain = by_total + by_z * own.point.z + by_w * own.point.w
                 if grad_color is not None:
@@ -318,9 +319,9 @@ def _splat_backward(
                     gain += tl.sum(by_color * values, 1)
                     if grad_features is not None:
                         offsets, mask = _channels(
-                            row, drawn & ~crowd.relieved, channel, PADDED, LANES
+                            row, drawn & ~group.followers, channel, PADDED, LANES
                         )
-                        terms = pool(weight[:, None] * by_color, crowd)
+                        terms = aggregate(weight[:, None] * by_color, group)
                         scatter_add(grad_features, offsets, terms, mask)
 
                 by_alpha, behind = discs.over_vjp(alpha, discs.visible(light), gain, behind)
@@ -330,11 +331,11 @@ def _splat_backward(
                 by = discs.project_vjp(own.point, cloud.frame, by_disc)
                 if grad_clip is not None:
                     moved = Point(by.x, by.y, weight * by_z, by.w + weight * by_w, by.radius)
-                    scatter_clip(grad_clip, tile.view * count + own.index, moved, drawn, crowd)
+                    scatter_clip(grad_clip, tile.view * count + own.index, moved, drawn, group)
                 if grad_radii is not None:
                     row = value_row(radii_stride, tile.view, own.index)
-                    scatter_pooled(grad_radii, row, by.radius[:, None], drawn, crowd, 1)
+                    scatter_pooled(grad_radii, row, by.radius[:, None], drawn, group, 1)
                 if grad_opacities is not None:
                     row = value_row(opacity_stride, tile.view, own.index)
-                    scatter_pooled(grad_opacities, row, by_opacity[:, None], drawn, crowd, 1)
+                    scatter_pooled(grad_opacities, row, by_opacity[:, None], drawn, group, 1)
             first -= BATCH

@@ -1,6 +1,5 @@
 """Declares and launches Triton kernels, with little Python on the way."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -10,11 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from rastergrad.ops.runtime.registration import shapes_only
+from rastergrad.ops.runtime import private
+from rastergrad.ops.runtime.signatures import Signature
 from rastergrad.ops.runtime.tape import STREAM, recording
 
 # For annotations: a tensor on the host, or None; its address inside the kernel.
 Pointer = tl.tensor
+
+ON_ROCM = bool(torch.version.hip)
 
 
 class _Constants(SimpleNamespace):
@@ -31,68 +33,68 @@ def _for_compiler(constant: Any) -> Any:
 
 
 class Kernel:
-    """A kernel whose parameters are `Pointer`s, then typed scalars, then `tl.constexpr`s.
+    """Runs a Triton function on a 1D grid. `Signature` tells what parameters it may have.
 
-    Scalars are never specialised on, so a new size compiles nothing.
+    If its first parameter is a named tuple with a number of `programs` and of `warps`, that is the
+    grid. Otherwise a call gives the number of programs before the arguments. Keywords that name no
+    parameter are Triton's launch options, such as `num_warps`.
     """
 
     def __init__(self, function: Callable[..., None], exact: bool) -> None:
-        kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
-        scalars = [name for name, kind in kinds.items() if isinstance(kind, tl.dtype)]
-        self.absent: list[Any] = [None for kind in kinds.values() if kind is Pointer]
-        # A compiled kernel takes an argument for each constexpr, and ignores it.
-        self.placeholders = [None for kind in kinds.values() if kind is tl.constexpr]
-        self.jitted = triton.jit(function, do_not_specialize=scalars)
+        signature = Signature(function)
+        self.flatten, self.jitted = signature.flattener(), signature.entry()
+        # A compiled kernel takes an argument for each constant, and ignores it.
+        self.placeholders = [None] * len(signature.constants)
         # `debug` keeps `tl.device_assert`; the overflow checks that come with it are too slow.
         self.options = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": not exact}
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
-        """Run on a 1D grid. `constants` holds the constexprs, and may hold `num_warps`."""
-        if shapes_only.active or programs == 0:
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        programs, tensors, scalars, constants, options = self.flatten(*arguments, **keywords)
+        if recording.shapes_only or programs == 0:
             return
-        addresses, dtypes, low_bits = self.absent.copy(), self.absent.copy(), 0
-        for position in range(len(addresses)):
-            if (tensor := arguments[position]) is not None:
+        addresses: list[Any] = [None] * len(tensors)
+        kinds, low_bits = addresses.copy(), 0
+        for position, tensor in enumerate(tensors):
+            if tensor is not None:
                 addresses[position] = address = tensor.data_ptr()
-                dtypes[position], some = tensor.dtype, tensor
+                kinds[position], some = tensor.dtype, tensor
                 low_bits |= address
-        device = some.get_device()
-        if device >= 0 and device != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                self(programs, *arguments, **constants)
-            compiled = None
-        elif device < 0 or low_bits % 16:
-            self.launch_generic(programs, arguments, constants)
-            compiled = None
+        if ON_ROCM:  # where Triton gives tensors under 2 GB offsets of 32 bits
+            kinds += [t is None or t.untyped_storage().nbytes() < 2**31 for t in tensors]
         # With aligned tensors, this is all that Triton compiles a kernel for.
-        elif compiled := self.compiled.get(variant := (device, *dtypes, *constants.items())):
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            values = *addresses, *arguments[len(addresses) :]
-            compiled.run(*self.launcher_arguments(compiled, programs, stream, values))
+        variant = (device := some.get_device(), *kinds, *constants, *options.items())
+        compiled = None if low_bits % 16 else self.compiled.get(variant)
+        if device >= 0 and device != private.current_device():
+            with torch.cuda.device(device):
+                self(*arguments, **keywords)
+            compiled = None
+        elif compiled is not None and private.launcher is not None:
+            run, leading = private.launcher(compiled, programs, private.current_stream(device))
+            run(*leading, *addresses, *scalars, *self.placeholders)
         else:
-            compiled = self.compiled[variant] = self.launch_generic(programs, arguments, constants)
+            made = self.launch_generic(programs, (*tensors, *scalars), constants, options)
+            if device >= 0 and low_bits % 16 == 0 and _may_launch_quickly():
+                compiled = self.compiled[variant] = made
         if (recorder := recording.recorder) is not None:
-            if compiled is None:
+            if compiled is None or private.launcher is None:
                 recorder.give_up()
             else:
-                values = self.launcher_arguments(compiled, programs, STREAM, arguments)
-                recorder.note_launch(compiled.run, values)
-
-    def launcher_arguments(
-        self, compiled: Any, programs: int, stream: object, arguments: tuple[Any, ...]
-    ) -> tuple[Any, ...]:
-        grid, no_hooks = (programs, 1, 1), (None, None, None)
-        handles = stream, compiled.function, compiled.packed_metadata
-        return *grid, *handles, *no_hooks, *arguments, *self.placeholders
+                run, leading = private.launcher(compiled, programs, STREAM)
+                recorder.note_launch(run, (*leading, *tensors, *scalars, *self.placeholders))
 
     def launch_generic(
-        self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
+        self, programs: int, values: tuple[Any, ...], constants: Any, options: dict[str, Any]
     ) -> Any:
         """Triton's own route, which compiles if it must, or interprets. It costs twice the time."""
         if not triton.knobs.runtime.interpret:
-            constants = {name: _for_compiler(value) for name, value in constants.items()}
-        return self.jitted[(programs,)](*arguments, **constants, **self.options)
+            constants = map(_for_compiler, constants)
+        return self.jitted[(programs,)](*values, *constants, **options, **self.options)
+
+
+def _may_launch_quickly() -> bool:
+    """The launcher's probe waits for the device once, which the capture of a graph forbids."""
+    return not torch.cuda.is_current_stream_capturing() and private.launcher is not None
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -113,7 +115,7 @@ def multiprocessors(device: torch.device) -> int:
 
 def register_limit(count: int) -> dict[str, int]:
     """A launch option that trades registers for warps in flight. Only NVIDIA's back end has it."""
-    return {} if torch.version.hip else {"maxnreg": count}
+    return {} if ON_ROCM else {"maxnreg": count}
 
 
 def blocks(count: int, block: int) -> int:
@@ -130,6 +132,11 @@ def batch_stride(tensor: torch.Tensor | None) -> int:
     """Rows from one view to the next in `tensor` [B, N, ...]; 0 where a batch of 1 is shared."""
     shape = (1, 0) if tensor is None else tensor.shape
     return 0 if shape[0] == 1 else shape[1]
+
+
+def empty_like(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Contiguous room for the gradient of `tensor`, if there is one."""
+    return None if tensor is None else tensor.new_empty(tensor.shape)
 
 
 def empty_if(needed: bool, like: torch.Tensor | None) -> torch.Tensor | None:

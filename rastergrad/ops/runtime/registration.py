@@ -1,51 +1,51 @@
 """Registers an op as a pair of PyTorch operators, which is how `torch.compile` sees it."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime import private
+from rastergrad.ops.runtime.definition import DEFINITIONS, Backward, Definition, Tensors
+from rastergrad.ops.runtime.schedules import Schedule
+from rastergrad.ops.runtime.support import runs_kernels
+from rastergrad.ops.runtime.tape import recording, shares_memory
 
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
-
-
-class _Flag(threading.local):
-    active = False
-
-
-# While set, kernels are not launched, so their host code only states the shapes of its results.
-shapes_only = _Flag()
-
-
-# Ops by name, with the types of their options. Registering all would double the import's time.
-unregistered: dict[str, tuple["Op[Any]", type]] = {}
 # PyTorch forgets an operator once its definition is collected.
-_definitions: list[Any] = []
+_operators: dict[str, Any] = {}
 
 
-def _ensure_registered(name: str) -> None:
-    if name in unregistered:
-        _definitions.append(_register(*unregistered.pop(name)))
+def call(
+    name: str, schedule: Schedule, device: torch.device, options: tuple[Any, ...], inputs: Tensors
+) -> Tensors:
+    ensure_registered(name)
+    portable = _is_portable(schedule, device)
+    operator = getattr(torch.ops.rastergrad, name).default
+    return _thin(operator(_fill(inputs), portable, *_flatten(options))[1:])
 
 
-# So that it is run, not traced. `torch.compiler.assume_constant_result` takes a second to import.
-_ensure_registered._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@torch.compiler.assume_constant_result
+def ensure_registered(name: str) -> None:
+    if name not in _operators:
+        _operators[name] = _register(DEFINITIONS[name])
 
 
-def _register(op: "Op[Any]", options_type: type) -> Any:
+@torch.compiler.assume_constant_result
+def _is_portable(schedule: Schedule, device: torch.device) -> bool:
+    return schedule == "portable" or (schedule == "auto" and not runs_kernels(device))
+
+
+def _register(op: Definition[Any]) -> Any:
     """Define `rastergrad::NAME` and `rastergrad::NAME_backward`, and return the first."""
 
     def options_from(values: Sequence[Any]) -> Any:
-        return _unflatten(options_type, iter(values))
+        return _unflatten(op.options_type, iter(values))
 
     def forward(inputs: list[Tensor], portable: bool, *values: Any) -> list[Tensor]:
         options, tensors = options_from(values), _thin(inputs)
-        if portable and not shapes_only.active:
+        if portable and not recording.shapes_only:
             results = _fill(op.run_portable(options, tensors))
             results = _unshared([result.contiguous() for result in results], inputs)
         else:
@@ -60,23 +60,26 @@ def _register(op: "Op[Any]", options_type: type) -> Any:
     ) -> list[Tensor]:
         portable, options = values[0], options_from(values[1:])
         if not portable:
-            results = op.run_backward(options, needed, *map(_thin, (inputs, kept, grads)))
+            results = op.run_backward(
+                options, Backward(needed, _thin(inputs), _thin(kept), _thin(grads))
+            )
             return _unshared(_fill(results), grads)
         results = [
             t.new_zeros(t.shape) if need else None for t, need in zip(inputs, needed, strict=True)
         ]
-        if not shapes_only.active:
-            with _recording_gradients():
-                leaves = [
-                    t.detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=True)
-                ]
-                found = op.portable_gradients(options, needed, _thin(leaves), _thin(grads), False)
+        if not recording.shapes_only:
+            leaves = [
+                t.detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=True)
+            ]
+            found = private.with_autograd(
+                lambda: op.portable_gradients(options, needed, _thin(leaves), _thin(grads), False)
+            )
             for result, grad in zip(results, found, strict=True):
                 if result is not None and grad is not None:
                     result.copy_(grad)
         return _fill(results)
 
-    fields = ", ".join(["bool portable", *_schema_fields(options_type)])
+    fields = ", ".join(["bool portable", *_schema_fields(op.options_type)])
     forward_operator = _define(op.name, f"Tensor[] inputs, {fields}", forward)
     backward_operator = _define(
         f"{op.name}_backward",
@@ -101,19 +104,13 @@ def _register(op: "Op[Any]", options_type: type) -> Any:
     return forward_operator
 
 
-def call(name: str, portable: bool, options: tuple[Any, ...], inputs: "Tensors") -> "Tensors":
-    _ensure_registered(name)
-    operator = getattr(torch.ops.rastergrad, name).default
-    return _thin(operator(_fill(inputs), portable, *_flatten(options))[1:])
-
-
 def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -> Any:
     def shapes(*arguments: Any) -> list[Tensor]:
-        shapes_only.active = True
+        recording.shapes_only = True
         try:
             return function(*arguments)
         finally:
-            shapes_only.active = False
+            recording.shapes_only = False
 
     schema = f"({parameters}) -> Tensor[]"
     operator = torch.library.custom_op(
@@ -123,30 +120,17 @@ def _define(name: str, parameters: str, function: Callable[..., list[Tensor]]) -
     return operator
 
 
-@contextmanager
-def _recording_gradients() -> Iterator[None]:
-    """Inside an operator, PyTorch has switched autograd off below `enable_grad`'s reach."""
-    keys, switch = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        switch(keys.AutogradFunctionality, False),
-        switch(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        yield
-
-
-def _fill(tensors: "Tensors") -> list[Tensor]:
+def _fill(tensors: Tensors) -> list[Tensor]:
     """An operator's lists cannot hold None, so an empty int16 tensor stands for it."""
     return [torch.empty(0, dtype=torch.int16) if t is None else t for t in tensors]
 
 
 def _unshared(results: list[Tensor], arguments: list[Tensor]) -> list[Tensor]:
     """An operator may not pass an argument through, as a backward pass that adds nothing does."""
-    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return [r.clone() if any(shares(r, a) for a in arguments) else r for r in results]
+    return [r.clone() if any(shares_memory(r, a) for a in arguments) else r for r in results]
 
 
-def _thin(tensors: Sequence[Tensor]) -> "Tensors":
+def _thin(tensors: Sequence[Tensor]) -> Tensors:
     return tuple(None if tensor.dtype == torch.int16 else tensor for tensor in tensors)
 
 

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-import torch
-from torch.autograd import forward_ad
-
 from rastergrad.ops import checks
+from rastergrad.ops.runtime import private
 
 Schedule = Literal["auto", "portable", "kernels"]
 
@@ -30,9 +28,9 @@ def use_schedule(schedule: Schedule) -> Iterator[None]:
 
 
 def schedule() -> Schedule:
-    return "portable" if is_transformed() else _schedule
+    return "portable" if private.is_transformed() else _schedule
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work, which only plain PyTorch serves."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return private.is_transformed()

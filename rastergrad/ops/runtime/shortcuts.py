@@ -5,6 +5,7 @@ launch arguments each time. So a call that keeps coming with the same kinds of a
 once, forward and backward, and later ones play the tapes. Results are the same either way.
 """
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from operator import itemgetter
@@ -13,15 +14,16 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from rastergrad.ops.runtime import private
+from rastergrad.ops.runtime.definition import Tensors
 from rastergrad.ops.runtime.schedules import schedule
 from rastergrad.ops.runtime.tape import Recorder, Tape, recording
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Tensors = Sequence[Tensor | None]
 
+ENABLED = os.environ.get("RASTERGRAD_TAPES") != "0"
 # Taping costs a few plain calls, which sizes that seldom return would not repay.
 PLAIN_CALLS = 3
 MOST_SIGNATURES = 4096
@@ -45,14 +47,15 @@ def shortcut(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     Every `Op` has a shortcut of its own, so this only saves the time of the function around it.
 
-    What it does must depend only on its arguments, and not on the values in tensors. It returns a
-    tensor, or a flat sequence of tensors and Nones. Calls that do other work on tensors, such as a
-    cast or a copy, are found out while they are taped, and keep to the plain route.
+    What it does must depend only on its arguments: not on settings, nor on the values in tensors.
+    It returns a tensor, or a flat sequence of tensors and Nones. Calls that do other work on
+    tensors, such as a cast or a copy, are found out while they are taped, and keep to the plain
+    route.
     """
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_watched():
+        if not ENABLED or torch.compiler.is_compiling() or _is_watched():
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
         features = [function, torch.is_grad_enabled(), schedule(), len(args), *kwargs]
@@ -75,18 +78,13 @@ def shortcut(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 def _is_watched() -> bool:
     """Whether something must see each step: a checkpoint, for one, compares what two runs save."""
-    return (
-        recording.recorder is not None
-        or schedule() == "portable"
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    )
+    return recording.recorder is not None or schedule() == "portable" or private.is_observed()
 
 
 def _is_current(tensors: Sequence[Tensor]) -> bool:
     if not tensors or not tensors[0].is_cuda:
         return False
-    return tensors[0].get_device() == torch._C._cuda_getDevice()
+    return tensors[0].get_device() == private.current_device()
 
 
 def _describe(values: Iterable[Any], features: list[Any], tensors: list[Tensor]) -> bool:
@@ -112,11 +110,15 @@ def _describe(values: Iterable[Any], features: list[Any], tensors: list[Tensor])
 def _record(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, "_Shortcut | None"]:
     given: list[Tensor] = []
 
-    def alias(tensor: Tensor) -> Tensor:  # one tensor may serve as two arguments, this time only
-        given.append(tensor.view_as(tensor))
-        return given[-1]
+    def aliased(value: Any) -> Any:  # one tensor may serve as two arguments, this time only
+        if isinstance(value, Tensor):
+            given.append(value.view_as(value))
+            return given[-1]
+        if isinstance(value, tuple | list):
+            return _packer(value)(map(aliased, value))
+        return value
 
-    args, kwargs = tree_map_only(Tensor, alias, (args, kwargs))
+    args, kwargs = aliased(args), {name: aliased(value) for name, value in kwargs.items()}
     with Recorder(given) as recorder:
         result = function(*args, **kwargs)
     results = [result] if isinstance(result, Tensor) else list(result)
@@ -143,6 +145,11 @@ class _Reshaped(NamedTuple):
         return tensor if self.attached else tensor.detach()
 
 
+def _packer(like: Sequence[Any]) -> Any:
+    """What makes such a list, tuple or named tuple from its items."""
+    return getattr(like, "_make", type(like))
+
+
 def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     return itemgetter(*slots) if len(slots) > 1 else lambda items: tuple(items[s] for s in slots)
 
@@ -156,8 +163,7 @@ class _Shortcut:
         self.tape, self.op = tape, call.op
         result_slots = list(map(recorder.slot, results))
         self.pick_results = _picker(result_slots)
-        self.pack = itemgetter(0) if isinstance(result, Tensor) else type(result)
-        self.pack = getattr(self.pack, "_make", self.pack)
+        self.pack = itemgetter(0) if isinstance(result, Tensor) else _packer(result)
         needed = tuple(tensor is not None and tensor.requires_grad for tensor in call.inputs)
         self.is_differentiated = torch.is_grad_enabled() and any(needed)
         saved, stand_in = call.op.to_keep(needed, call.inputs, call.outputs)
@@ -186,7 +192,7 @@ class _Shortcut:
         if self.is_differentiated:
             for slot in self.detached:
                 tensors[slot] = tensors[slot].detach()
-            return self.pack(_apply(self, *tensors))
+            return self.pack(private.apply(_TapedFunction, self, *tensors))
         return self.pack(self.pick_results(self.tape.play(tensors)))
 
     def backward(self, saved: Sequence[Tensor], grads: Tensors) -> Tensors:
@@ -236,11 +242,3 @@ class _TapedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         return None, *ctx.shortcut.backward(ctx.saved_tensors, grads)
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble, which serves only `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
-
-
-_apply = quick_apply(_TapedFunction)

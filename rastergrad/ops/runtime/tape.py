@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rastergrad.ops.runtime import private
+
 # Host code that calls any other PyTorch function cannot be taped.
 _ALLOCATIONS = {"new_empty", "new_zeros", "new_full", "new_empty_strided", "empty_strided"}
-_VIEWS = {
-    *("__getitem__", "contiguous", "detach", "expand", "flatten", "narrow", "reshape", "resize_"),
-    *("permute", "sum_to_size", "unflatten", "view", "bool", "float", "to"),
-}
-_METADATA = {
-    *("__get__", "__len__", "data_ptr", "dim", "get_device", "is_contiguous", "is_floating_point"),
-    *("element_size", "numel", "stride"),
-}
-
-# On the current device, as `torch.compile`'s code allocates: in a third of `torch.empty`'s time.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_VIEWS = {"__getitem__", "contiguous", "detach", "expand", "flatten", "narrow", "permute", "view"}
+_VIEWS |= {"reshape", "resize_", "sum_to_size", "unflatten", "bool", "float", "to"}
+_METADATA = {"__get__", "__len__", "data_ptr", "dim", "element_size", "numel", "stride"}
+_METADATA |= {"get_device", "is_contiguous", "is_floating_point", "untyped_storage"}
 
 Layout = tuple[Sequence[int], Sequence[int]]  # shape and strides
 
@@ -40,12 +35,12 @@ class Tape(NamedTuple):
 
     def play(self, given: Sequence[Tensor]) -> list[Any]:
         """The tensors of all slots, and then None, which slot -1 stands for."""
-        tensors: list[Any] = [*given, *starmap(_allocate, self.allocations)]
+        tensors: list[Any] = [*given, *starmap(private.allocate, self.allocations)]
         for slot, value in self.filled:
             tensors[slot].fill_(value) if value else tensors[slot].zero_()
         for slot, layout in self.trimmed:
             tensors[slot].as_strided_(*layout)
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        stream = private.current_stream(self.device)
         values = [*map(Tensor.data_ptr, tensors), *self.constants, stream]
         for run, pick in self.launches:
             run(*pick(values))
@@ -55,6 +50,8 @@ class Tape(NamedTuple):
 
 class _Recording(threading.local):
     recorder: "Recorder | None" = None
+    # While set, kernels are not launched, so their host code only states the shapes of its results.
+    shapes_only = False
 
 
 recording = _Recording()
@@ -156,11 +153,15 @@ class Recorder(TorchFunctionMode):
         return Tape(device, allocations, self.filled, trimmed, constants, launches)  # type: ignore[arg-type]
 
 
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
 def _start_alike(result: Any, source: Tensor) -> bool:
     """Whether `result` is a view that begins where `source` does."""
     return (
         isinstance(result, Tensor)
         and result.dtype == source.dtype
-        and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+        and shares_memory(result, source)
         and result.storage_offset() == source.storage_offset()
     )

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import NoOptions, Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.sampling import cube_apron, cube_faces
 from rastergrad.ops.sampling.lookup import sample_texture
 from rastergrad.ops.sampling.pyramid import MAX_TEXELS, level_sizes, mip_pyramid
-from rastergrad.ops.sampling.sampler import Sampler
+from rastergrad.ops.sampling.sampler import Filter, Sampler
 from rastergrad.ops.sampling.texture_array import TextureArray
 
 MAX_CUBE_SIDE = 8192
@@ -22,10 +23,6 @@ class CubeMap(NamedTuple):
     """A cube's levels, ready for any number of lookups. Make one with `cube_map`."""
 
     faces: TextureArray
-
-
-class Options(NamedTuple):
-    pass
 
 
 def cube_map(
@@ -73,23 +70,16 @@ def sample_cube(
     if isinstance(cube, Tensor):
         finest_only = derivatives is None and not isinstance(bias, Tensor) and bias <= 0
         cube = cube_map(cube, 1 if finest_only else None)
-    face, uv, uv_derivatives = _cube_uv(Options(), directions, derivatives)
-    sampler = Sampler(
-        "nearest" if nearest else "bilinear",
-        "border",
-        "border",
-        1,
-        "ellipse",
-        blend_levels,
-        apron=True,
-    )
+    face, uv, uv_derivatives = _cube_uv(NoOptions(), directions, derivatives)
+    filter: Filter = "nearest" if nearest else "bilinear"
+    sampler = Sampler(filter, "border", "border", 1, blend_levels=blend_levels, apron=True)
     return sample_texture(cube.faces, uv, uv_derivatives, sampler=sampler, bias=bias, layer=face)
 
 
-def portable(options: Options, directions: Tensor, derivatives: Tensor | None) -> Tensors:
+def portable(options: NoOptions, directions: Tensor, derivatives: Tensor | None) -> Tensors:
     value = Vector(*directions.unbind(-1))
-    slopes = directions.new_zeros(3, 2) if derivatives is None else derivatives
-    dx, dy = (Vector(*slope.unbind(-1)) for slope in slopes.unbind(-1))
+    changes = directions.new_zeros(3, 2) if derivatives is None else derivatives
+    dx, dy = (Vector(*change.unbind(-1)) for change in changes.unbind(-1))
     face = cube_faces.face_of(value)
     u, v = cube_faces.face_uv(value, dx, dy, face)
     uv = torch.stack([u.value, v.value], -1)
@@ -98,4 +88,4 @@ def portable(options: Options, directions: Tensor, derivatives: Tensor | None) -
     return face, uv, torch.stack([u.dx, u.dy, v.dx, v.dy], -1).unflatten(-1, (2, 2))
 
 
-_cube_uv = Op("cube_uv", Options, portable, f"{__name__}_kernels")
+_cube_uv = Op("cube_uv", NoOptions, portable, f"{__name__}_kernels")

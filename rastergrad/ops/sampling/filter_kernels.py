@@ -25,11 +25,17 @@ def support(filter: str) -> int:
 
 
 class Mipmaps(NamedTuple):
-    """Where a view's levels lie in a packed pyramid, or in its gradient."""
+    """Packed pyramids, and how they are read."""
 
-    table: Pointer
-    first_texel: tl.tensor  # int64
-    last_level: tl.tensor
+    texels: Pointer  # [1 or B, N, padded]
+    table: Pointer  # [layers × levels, 4]
+    view_stride: int  # in texels
+    layer_count: int
+    last_level: tl.int32
+    bias: float
+    sampler: tl.constexpr
+    channels: tl.constexpr
+    padded: tl.constexpr
 
 
 class Query(NamedTuple):
@@ -40,33 +46,31 @@ class Query(NamedTuple):
     footprint: Footprint
     active: tl.tensor
     first_row: tl.tensor  # of its texture in the table
+    first_texel: tl.tensor  # [] int64, of the view's textures
 
 
 @triton.jit
-def _extent(mipmaps: Mipmaps, first_row: tl.tensor, SAMPLER: tl.constexpr) -> Extent:
+def _extent(mipmaps: Mipmaps, first_row: tl.tensor) -> Extent:
     finest = load_level(mipmaps.table, first_row)
     height, width = finest.height.to(tl.float32), finest.width.to(tl.float32)
-    return footprints.extent_of(height, width, mipmaps.last_level.to(tl.float32), SAMPLER)
+    return footprints.extent_of(height, width, mipmaps.last_level.to(tl.float32), mipmaps.sampler)
 
 
 @triton.jit
 def make_query(
-    mipmaps: Mipmaps,
-    u: Varying,
-    v: Varying,
-    bias: tl.tensor,
-    layer: tl.tensor,  # -1 in lanes that look nothing up
-    SAMPLER: tl.constexpr,
+    mipmaps: Mipmaps, view: tl.tensor, u: Varying, v: Varying, bias: tl.tensor, layer: tl.tensor
 ) -> Query:
+    """`layer` is -1 in lanes that look nothing up."""
     first_row = tl.maximum(layer, 0) * (mipmaps.last_level + 1)
-    footprint = footprints.footprint(u, v, bias, _extent(mipmaps, first_row, SAMPLER), SAMPLER)
+    footprint = footprints.footprint(u, v, bias, _extent(mipmaps, first_row), mipmaps.sampler)
     u, v = footprints.finite(u.value), footprints.finite(v.value)
-    return Query(u, v, footprint, layer >= 0, first_row)
+    return Query(u, v, footprint, layer >= 0, first_row, view * mipmaps.view_stride)
 
 
 @triton.jit
 def narrowed(query: Query, keep: tl.tensor) -> Query:
-    return Query(query.u, query.v, query.footprint, query.active & keep, query.first_row)
+    u, v, footprint, active, first_row, first_texel = query
+    return Query(u, v, footprint, active & keep, first_row, first_texel)
 
 
 @triton.jit
@@ -76,12 +80,12 @@ def where_needed(query: Query, grad: tl.tensor) -> Query:
 
 
 @triton.jit
-def blended_level(
-    mipmaps: Mipmaps, query: Query, coarser: tl.tensor, SAMPLER: tl.constexpr
-) -> tuple[Level, tl.tensor]:
+def blended_level(mipmaps: Mipmaps, query: Query, coarser: tl.tensor) -> tuple[Level, tl.tensor]:
     """One of the two levels that a lookup blends, and its share."""
     last = mipmaps.last_level
-    finer, share = footprints.blend_levels(query.footprint.level, last.to(tl.float32), SAMPLER)
+    finer, share = footprints.blend_levels(
+        query.footprint.level, last.to(tl.float32), mipmaps.sampler
+    )
     level = load_level(mipmaps.table, query.first_row + tl.minimum(finer + coarser, last))
     return level, tl.where(coarser == 1, share, 1 - share)
 
@@ -126,14 +130,18 @@ def wrapped_texel(
 
 
 @triton.jit
-def gather(
-    texels: Pointer, mipmaps: Mipmaps, query: Query, SAMPLER: tl.constexpr, PADDED: tl.constexpr
-) -> tl.tensor:
+def _load_texels(mipmaps: Mipmaps, query: Query, texel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    texels = mipmaps.texels + query.first_texel * mipmaps.padded
+    return load_rows(texels, texel, mask, mipmaps.padded)
+
+
+@triton.jit
+def gather(mipmaps: Mipmaps, query: Query) -> tl.tensor:
     """The filtered colour [N, C]; 0 in lanes that are not active."""
-    color = tl.zeros([query.u.shape[0], lanes_for(PADDED)], tl.float32)
-    texels += mipmaps.first_texel * PADDED
+    SAMPLER: tl.constexpr = mipmaps.sampler
+    color = tl.zeros([query.u.shape[0], lanes_for(mipmaps.padded)], tl.float32)
     for coarser in range(2 if SAMPLER.blend_levels else 1):
-        level, share = blended_level(mipmaps, query, coarser, SAMPLER)
+        level, share = blended_level(mipmaps, query, coarser)
         for index in range(most_taps(query, query.active & (share > 0), SAMPLER)):
             tap = place_tap(query, level, index, SAMPLER)
             for i in tl.static_range(support(SAMPLER.filter)):
@@ -143,21 +151,16 @@ def gather(
                     texel, weight = wrapped_texel(
                         level, tap.y.first + i, tap.x.first + j, weight, SAMPLER
                     )
-                    color += weight[:, None] * load_rows(texels, texel, weight != 0, PADDED)
+                    color += weight[:, None] * _load_texels(mipmaps, query, texel, weight != 0)
     return color
 
 
 @triton.jit
 def _tap_vjp(
-    texels: Pointer,
-    level: Level,
-    tap: Tap,
-    live: tl.tensor,
-    grad: tl.tensor,
-    SAMPLER: tl.constexpr,
-    PADDED: tl.constexpr,
+    mipmaps: Mipmaps, query: Query, level: Level, tap: Tap, live: tl.tensor, grad: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One tap's colour dotted with `grad`, and the derivatives of that by u and v."""
+    SAMPLER: tl.constexpr = mipmaps.sampler
     zero = tl.zeros(live.shape, tl.float32)
     value, by_x, by_y = zero, zero, zero
     for i in tl.static_range(support(SAMPLER.filter)):
@@ -166,7 +169,7 @@ def _tap_vjp(
             texel, exists = wrapped_texel(
                 level, tap.y.first + i, tap.x.first + j, tap.weight, SAMPLER
             )
-            dotted = tl.sum(grad * load_rows(texels, texel, live & (exists != 0), PADDED), 1)
+            dotted = tl.sum(grad * _load_texels(mipmaps, query, texel, live & (exists != 0)), 1)
             row_value += dotted * filters.texel_weight(j, tap.x.fraction, SAMPLER)
             row_by_x += dotted * filters.texel_slope(j, tap.x.fraction, SAMPLER)
         value += row_value * filters.texel_weight(i, tap.y.fraction, SAMPLER)
@@ -177,37 +180,21 @@ def _tap_vjp(
 
 @triton.jit
 def query_vjp(
-    texels: Pointer,
-    mipmaps: Mipmaps,
-    u: Varying,
-    v: Varying,
-    query: Query,
-    grad: tl.tensor,
-    SAMPLER: tl.constexpr,
-    PADDED: tl.constexpr,
+    mipmaps: Mipmaps, u: Varying, v: Varying, query: Query, grad: tl.tensor
 ) -> tuple[Varying, Varying, tl.tensor]:
     """The gradients of u, v and the bias, through `make_query` and `gather`."""
-    footprint, extent, zero = (
-        query.footprint,
-        _extent(mipmaps, query.first_row, SAMPLER),
-        tl.zeros_like(query.u),
-    )
-    grad_u, grad_v, grad_level, grad_taps, grad_step_u, grad_step_v = (
-        zero,
-        zero,
-        zero,
-        zero,
-        zero,
-        zero,
-    )
-    texels += mipmaps.first_texel * PADDED
+    SAMPLER: tl.constexpr = mipmaps.sampler
+    footprint, extent = query.footprint, _extent(mipmaps, query.first_row)
+    zero = tl.zeros_like(query.u)
+    grad_u, grad_v = zero, zero
+    grad_level, grad_taps, grad_step_u, grad_step_v = zero, zero, zero, zero
     blended = footprints.between_levels(footprint.level, extent.last_level)
     for coarser in range(2 if SAMPLER.blend_levels else 1):
-        level, share = blended_level(mipmaps, query, coarser, SAMPLER)
+        level, share = blended_level(mipmaps, query, coarser)
         live = tl.where(coarser == 1, query.active & blended, query.active)
         for index in range(most_taps(query, live, SAMPLER)):
             tap = place_tap(query, level, index, SAMPLER)
-            value, by_u, by_v = _tap_vjp(texels, level, tap, live, grad, SAMPLER, PADDED)
+            value, by_u, by_v = _tap_vjp(mipmaps, query, level, tap, live, grad)
             by_u, by_v = by_u * share * tap.weight, by_v * share * tap.weight
             grad_u, grad_v = grad_u + by_u, grad_v + by_v
             if SAMPLER.blend_levels:
@@ -217,12 +204,12 @@ def query_vjp(
                 grad_step_v += by_v * tap.distance
                 grad_distance = by_u * footprint.step_u + by_v * footprint.step_v
                 grad_taps += footprints.tap_vjp(index, footprint.taps, grad_distance, share * value)
-    slopes_u, slopes_v = Varying(zero, zero, zero), Varying(zero, zero, zero)
+    spread_u, spread_v = Varying(zero, zero, zero), Varying(zero, zero, zero)
     if SAMPLER.footprint == "ellipse":
         grad_footprint = Footprint(grad_level, grad_taps, grad_step_u, grad_step_v)
-        slopes_u, slopes_v = footprints.footprint_vjp(u, v, extent, SAMPLER, grad_footprint)
+        spread_u, spread_v = footprints.footprint_vjp(u, v, extent, SAMPLER, grad_footprint)
     return (
-        Varying(footprints.finite_vjp(u.value, grad_u), slopes_u.dx, slopes_u.dy),
-        Varying(footprints.finite_vjp(v.value, grad_v), slopes_v.dx, slopes_v.dy),
+        Varying(footprints.finite_vjp(u.value, grad_u), spread_u.dx, spread_u.dy),
+        Varying(footprints.finite_vjp(v.value, grad_v), spread_v.dx, spread_v.dy),
         grad_level,
     )

@@ -6,94 +6,105 @@ import triton.language as tl
 from rastergrad.ops.blocks.scatter import scatter_add
 from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling.filter_kernels import support
-from rastergrad.ops.sampling.grid_tap_kernels import Patch, locate_points, points_from, slots, taps
+from rastergrad.ops.sampling.grid_tap_kernels import Grid, Patch, Place, locate_points, slots, taps
 from rastergrad.ops.sampling.layout_kernels import addresses, load_channels
 
 
 @triton.jit
-def gather(
-    result: Pointer,  # the samples or, given their gradient `upstream`, the grid's gradient
-    upstream: Pointer,
-    input: Pointer,
-    grid: Pointer,
+def _load_texels(
+    grid: Grid,
     patch: Patch,
-    first_row: tl.tensor,
-    extents: tl.tuple,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-    RESULT: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    input: Pointer,
+    texel: tl.tensor,
+    channel: tl.tensor,
+    exists: tl.tensor,
     READ: tl.constexpr,
-) -> None:
-    view, input_view, texels = patch.view, patch.input_view, extents[0] * extents[1] * extents[2]
-    point, inside = points_from(patch, first_row, READ.points, COLUMNS)
-    place = locate_points(grid, patch, point, inside, extents, SAMPLER, AXES)
-    texel, exists, weight, slopes = taps(place, inside, extents, SAMPLER, AXES)
-    dotted: tl.tuple = ()  # each tap's texel with `upstream`
-    for _ in tl.static_range(len(texel)):
-        dotted += (tl.zeros([READ.points], tl.float32),)
+) -> tl.tensor:
+    texels = grid.width * grid.height * grid.depth
+    return load_channels(input, patch.input_view, texels, texel, channel, exists, READ)
 
-    for first in range(0, RESULT.channels, READ.lanes * READ.groups):
+
+@triton.jit
+def _load_samples(
+    grid: Grid, patch: Patch, samples: Pointer, at: Place, channel: tl.tensor
+) -> tl.tensor:
+    return load_channels(
+        samples, patch.view, grid.points, at.point, channel, at.inside, grid.layout
+    )
+
+
+@triton.jit
+def gather(grid: Grid, patch: Patch, result: Pointer, input: Pointer, READ: tl.constexpr) -> None:
+    at = locate_points(grid, patch, 0, READ.points)
+    texel, exists, weight, _ = taps(grid, at)
+    for first in range(0, grid.layout.channels, READ.lanes * READ.groups):
         samples: tl.tuple = ()
         for group in tl.static_range(READ.groups):
             channel = first + group * READ.lanes + tl.arange(0, READ.lanes)
             sample = tl.zeros([READ.points, READ.lanes], tl.float32)
-            if upstream is not None:
-                grad = load_channels(upstream, view, patch.points, point, channel, inside, RESULT)
+            for k in tl.static_range(len(texel)):
+                value = _load_texels(grid, patch, input, texel[k], channel, exists[k], READ)
+                sample += weight[k][:, None] * value
+            samples += (sample,)
+        # A store would hold back the loads after it.
+        for group in tl.static_range(READ.groups):
+            channel = first + group * READ.lanes + tl.arange(0, READ.lanes)
+            offsets, stored = addresses(patch.view, grid.points, at.point, channel, grid.layout)
+            tl.store(result + offsets, samples[group], at.inside[:, None] & stored)
+
+
+@triton.jit
+def gather_vjp(
+    grid: Grid,
+    patch: Patch,
+    at: Place,
+    grad_grid: Pointer,
+    upstream: Pointer,
+    input: Pointer,
+    READ: tl.constexpr,
+) -> None:
+    texel, exists, _, slopes = taps(grid, at)
+    dotted: tl.tuple = ()  # each tap's texel with `upstream`
+    for _k in tl.static_range(len(texel)):
+        dotted += (tl.zeros([READ.points], tl.float32),)
+    for first in range(0, grid.layout.channels, READ.lanes * READ.groups):
+        for group in tl.static_range(READ.groups):
+            channel = first + group * READ.lanes + tl.arange(0, READ.lanes)
+            grad = _load_samples(grid, patch, upstream, at, channel)
             sums: tl.tuple = ()
             for k in tl.static_range(len(texel)):
-                value = load_channels(input, input_view, texels, texel[k], channel, exists[k], READ)
-                sample += weight[k][:, None] * value
-                sums += (dotted[k] if upstream is None else dotted[k] + tl.sum(value * grad, 1),)
-            samples += (sample,)
+                value = _load_texels(grid, patch, input, texel[k], channel, exists[k], READ)
+                sums += (dotted[k] + tl.sum(value * grad, 1),)
             dotted = sums
-        # A store would hold back the loads after it.
-        for group in tl.static_range(READ.groups if upstream is None else 0):
-            channel = first + group * READ.lanes + tl.arange(0, READ.lanes)
-            offsets, stored = addresses(view, patch.points, point, channel, RESULT)
-            tl.store(result + offsets, samples[group], inside[:, None] & stored)
-
-    if upstream is not None:
-        rates = place.x.rate, place.y.rate, place.z.rate
-        for axis in tl.static_range(AXES):
-            slope = tl.zeros([READ.points], tl.float32)
-            for k in tl.static_range(len(texel)):
-                slope += dotted[k] * slopes[k][axis]
-            offset = (view * patch.points + point) * AXES + axis
-            tl.store(result + offset, slope * rates[axis], inside)
+    rates = at.x.rate, at.y.rate, at.z.rate
+    for axis in tl.static_range(grid.axes):
+        slope = tl.zeros([READ.points], tl.float32)
+        for k in tl.static_range(len(texel)):
+            slope += dotted[k] * slopes[k][axis]
+        offset = (patch.view * grid.points + at.point) * grid.axes + axis
+        tl.store(grad_grid + offset, slope * rates[axis], at.inside)
 
 
 @triton.jit
 def scatter(
-    target: Pointer,
-    upstream: Pointer,
-    grid: Pointer,
-    patch: Patch,
-    extents: tl.tuple,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-    RESULT: tl.constexpr,
-    ROWS: tl.constexpr,
-    WRITE: tl.constexpr,
+    grid: Grid, patch: Patch, target: Pointer, upstream: Pointer, WRITE: tl.constexpr
 ) -> None:
     """Each lane walks down the patch, and holds a slot's sum back while it stays on one texel."""
-    view, input_view, texels = patch.view, patch.input_view, extents[0] * extents[1] * extents[2]
-    side: tl.constexpr = support(SAMPLER.filter)
-    for first in range(0, RESULT.channels, WRITE.lanes):
+    input_view, texels = patch.input_view, grid.width * grid.height * grid.depth
+    side: tl.constexpr = support(grid.sampler.filter)
+    for first in range(0, grid.layout.channels, WRITE.lanes):
         channel = first + tl.arange(0, WRITE.lanes)
-        for layer in range(side if AXES == 3 else 1):
+        for layer in range(side if grid.axes == 3 else 1):
             held: tl.tuple = ()
             sums: tl.tuple = ()
             for _ in tl.static_range(side * side):
                 held += (tl.full([WRITE.points], -1, tl.int32),)
                 sums += (tl.zeros([WRITE.points, WRITE.lanes], tl.float32),)
             # The row after the last has no points, and so releases every slot.
-            for row in range(ROWS + 1):
-                point, inside = points_from(patch, row, WRITE.points, WRITE.points)
-                inside &= row < ROWS
-                place = locate_points(grid, patch, point, inside, extents, SAMPLER, AXES)
-                grad = load_channels(upstream, view, patch.points, point, channel, inside, RESULT)
-                texel, weight = slots(place, layer, inside, extents, SAMPLER, AXES)
+            for row in range(grid.rows + 1):
+                at = locate_points(grid, patch, row, WRITE.points)
+                grad = _load_samples(grid, patch, upstream, at, channel)
+                texel, weight = slots(grid, at, layer)
                 next_sums: tl.tuple = ()
                 for k in tl.static_range(side * side):
                     stays = (texel[k] == held[k])[:, None]

@@ -1,19 +1,18 @@
 """Grid sampling on CUDA: a kernel each way, and the shapes of their work."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.blocks.scatter import launch_scatter
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
-from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.sampling.grid import MAX_TEXELS, Options
-from rastergrad.ops.sampling.grid_filter_kernels import gather, scatter
-from rastergrad.ops.sampling.grid_tap_kernels import patch_of
+from rastergrad.ops.sampling.grid_filter_kernels import gather, gather_vjp, scatter
+from rastergrad.ops.sampling.grid_tap_kernels import Grid, locate_points, own_patch
 from rastergrad.ops.sampling.layout_kernels import Layout, rearranged
 from rastergrad.ops.sampling.sampler import SUPPORT
 
@@ -43,7 +42,7 @@ def _pass_over(layout: Layout, itemsize: int, warps: int) -> Pass:
     return Pass(*layout, points, layout.lanes(), groups)
 
 
-class _Call:
+class _Sizes:
     """The sizes of one call, and the launch arguments that follow from them."""
 
     def __init__(self, options: Options, input: Tensor, grid: Tensor) -> None:
@@ -71,134 +70,72 @@ class _Call:
             input = rearranged(input, self.texels, self.layout, layout, input.dtype)
         return input, _pass_over(layout, input.element_size(), warps)
 
-    def arguments(self, rows: int, columns: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
-        """The programs, scalars and constants for patches of `rows` × `columns` points."""
+    def in_patches(self, rows: int, columns: int, warps: int) -> Grid:
         width = self.grid.shape[-2]
         if not columns < 2 * width <= MAX_TEXELS or self.points < rows * width:
             width = columns  # a list of points, which is folded to fill the patches
         programs = self.batch * blocks(width, columns) * blocks(self.points, rows * width)
-        shared = int(self.input.shape[0] == 1), int(self.grid.shape[0] == 1)
-        scalars = *(1, *self.sides)[-3:], self.points, width, *shared
-        constants = {"SAMPLER": self.sampler, "AXES": len(self.sides), "RESULT": self.layout}
-        return programs, scalars, {**constants, "ROWS": rows, "COLUMNS": columns}
+        depth, height, input_width = (1, *self.sides)[-3:]
+        points = self.grid, self.points, width, int(self.grid.shape[0] == 1)
+        input = int(self.input.shape[0] == 1), depth, height, input_width, len(self.sides)
+        return Grid(programs, warps, rows, columns, *points, *input, self.sampler, self.layout)
 
 
 def forward(options: Options, input: Tensor, grid: Tensor) -> Tensors:
-    call, shape = _Call(options, input, grid), list(grid.shape[1:-1])
-    shape.insert(len(shape) if options.channels_last else 0, call.layout.channels)
-    sampled = input.new_empty(call.batch, *shape)
-    texels, read = call.readable(FORWARD_WARPS)
+    sizes, shape = _Sizes(options, input, grid), list(grid.shape[1:-1])
+    shape.insert(len(shape) if options.channels_last else 0, sizes.layout.channels)
+    sampled = input.new_empty(sizes.batch, *shape)
+    texels, read = sizes.readable(FORWARD_WARPS)
     columns = min(read.points, FORWARD_COLUMNS)
-    programs, scalars, constants = call.arguments(read.points // columns, columns)
-    _sample(
-        programs, sampled, texels, grid, *scalars, READ=read, num_warps=FORWARD_WARPS, **constants
-    )
+    _sample(sizes.in_patches(read.points // columns, columns, FORWARD_WARPS), sampled, texels, read)
     return (sampled,)
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Sequence[Tensor],
-) -> Tensors:
-    input, grid = inputs
-    if needed[1] and options.sampler.filter == "nearest":
-        grad_input = backward(options, (True, False), inputs, kept, grads)[0] if needed[0] else None
-        return grad_input, grid.new_zeros(grid.shape)
-    call = _Call(options, input, grid)
-    summed = call.layout_of_sums()
-    like = grid.new_empty(()).expand(input.shape[0], call.texels * (summed.row or summed.channels))
+def backward(options: Options, call: Backward) -> Tensors:
+    (input, grid), (input_needed, grid_needed) = call.inputs, call.needed
+    if grid_needed and options.sampler.filter == "nearest":
+        alone = call._replace(needed=(True, False))
+        return backward(options, alone)[0] if input_needed else None, grid.new_zeros(grid.shape)
+    sizes = _Sizes(options, input, grid)
+    summed = sizes.layout_of_sums()
+    like = grid.new_empty(()).expand(input.shape[0], sizes.texels * (summed.row or summed.channels))
     write = _pass_over(summed, 4, BACKWARD_WARPS)
-    texels, read = call.readable(BACKWARD_WARPS) if needed[1] else (None, write)
-    grad_grid = grid.new_empty(call.batch, *grid.shape[1:]) if needed[1] else None
+    texels, read = sizes.readable(BACKWARD_WARPS) if grid_needed else (None, write)
+    grad_grid = grid.new_empty(sizes.batch, *grid.shape[1:]) if grid_needed else None
     # A lane that walks down several rows saves atomics only where points share texels.
-    walks = needed[0] and call.reads > call.all_texels
+    walks = input_needed and sizes.reads > sizes.all_texels
     rows = max(read.points // write.points, BACKWARD_ROWS if walks else 1)
-    programs, scalars, constants = call.arguments(rows, write.points)
+    patches = sizes.in_patches(rows, write.points, BACKWARD_WARPS)
+    arguments = grad_grid, call.grads[0], texels, read, write
     (sums,) = launch_scatter(
-        _sample_backward,
-        programs,
-        [like if needed[0] else None],
-        *(grad_grid, grads[0], texels, grid, *scalars),
-        READ=read,
-        WRITE=write,
-        num_warps=BACKWARD_WARPS,
-        **constants,
+        _sample_backward, patches, [like if input_needed else None], *arguments
     )
-    if sums is not None and summed != call.layout and summed.row > 1:
-        sums = rearranged(sums, call.texels, summed, call.layout, input.dtype)
-    return (
-        None if sums is None else sums.view(input.shape).to(input.dtype),
-        None if grad_grid is None else grad_grid.sum_to_size(grid.shape),
-    )
+    if sums is not None and summed != sizes.layout and summed.row > 1:
+        sums = rearranged(sums, sizes.texels, summed, sizes.layout, input.dtype)
+    grad_input = None if sums is None else sums.view(input.shape).to(input.dtype)
+    return grad_input, None if grad_grid is None else grad_grid.sum_to_size(grid.shape)
 
 
 @kernel
-def _sample(
-    sampled: Pointer,
-    input: Pointer,
-    grid: Pointer,
-    depth: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    points: tl.int64,
-    points_per_row: tl.int32,
-    input_is_shared: tl.int32,
-    grid_is_shared: tl.int32,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-    RESULT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    READ: tl.constexpr,
-) -> None:
-    patch = patch_of(points, points_per_row, input_is_shared, grid_is_shared, ROWS, COLUMNS)
-    extents = width, height, depth
-    gather(sampled, None, input, grid, patch, 0, extents, SAMPLER, AXES, RESULT, COLUMNS, READ)
+def _sample(grid: Grid, sampled: Pointer, input: Pointer, READ: tl.constexpr) -> None:
+    gather(grid, own_patch(grid), sampled, input, READ)
 
 
 @kernel
 def _sample_backward(
+    grid: Grid,
     grad_input: Pointer,
     grad_grid: Pointer,
     upstream: Pointer,
     input: Pointer,
-    grid: Pointer,
-    depth: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    points: tl.int64,
-    points_per_row: tl.int32,
-    input_is_shared: tl.int32,
-    grid_is_shared: tl.int32,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-    RESULT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     READ: tl.constexpr,
     WRITE: tl.constexpr,
 ) -> None:
     """Both gradients in one kernel: loads overlap the atomics, and `upstream` is fetched once."""
-    patch = patch_of(points, points_per_row, input_is_shared, grid_is_shared, ROWS, COLUMNS)
-    extents = width, height, depth
+    patch = own_patch(grid)
     if grad_grid is not None:
-        for row in range(0, ROWS, READ.points // COLUMNS):
-            gather(
-                grad_grid,
-                upstream,
-                input,
-                grid,
-                patch,
-                row,
-                extents,
-                SAMPLER,
-                AXES,
-                RESULT,
-                COLUMNS,
-                READ,
-            )
+        for row in range(0, grid.rows, READ.points // grid.columns):
+            at = locate_points(grid, patch, row, READ.points)
+            gather_vjp(grid, patch, at, grad_grid, upstream, input, READ)
     if grad_input is not None:
-        scatter(grad_input, upstream, grid, patch, extents, SAMPLER, AXES, RESULT, ROWS, WRITE)
+        scatter(grid, patch, grad_input, upstream, WRITE)

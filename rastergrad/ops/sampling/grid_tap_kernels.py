@@ -1,7 +1,4 @@
-"""Triton functions that place a grid's points, and list the texels that each one reads.
-
-`extents` are the input's width, height and depth.
-"""
+"""Triton functions that place a grid's points, and list the texels that each one reads."""
 
 from typing import NamedTuple
 
@@ -18,6 +15,26 @@ from rastergrad.ops.sampling.transpose_kernels import by_residue
 grid_axes = for_triton(axis_formulas)
 
 
+class Grid(NamedTuple):
+    """Points in an image or a volume, with a program for each patch of them."""
+
+    programs: int
+    warps: tl.constexpr
+    rows: tl.constexpr  # of a patch
+    columns: tl.constexpr
+    coordinates: Pointer
+    points: tl.int64  # in a view
+    points_per_row: tl.int32
+    is_shared: int  # by all views
+    input_is_shared: int
+    depth: int  # of the input
+    height: int
+    width: int
+    axes: tl.constexpr
+    sampler: tl.constexpr
+    layout: tl.constexpr  # of the samples
+
+
 class Patch(NamedTuple):
     """One program's rectangle of a view's points, which lie in rows."""
 
@@ -26,64 +43,42 @@ class Patch(NamedTuple):
     grid_view: tl.tensor
     top: tl.tensor
     left: tl.tensor
-    points: tl.tensor  # in the whole view
-    points_per_row: tl.tensor
 
 
 @triton.jit
-def patch_of(
-    points: tl.tensor,
-    points_per_row: tl.tensor,
-    input_is_shared: tl.tensor,
-    grid_is_shared: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> Patch:
-    across = tl.cdiv(points_per_row, COLUMNS)
-    down = tl.cdiv(points, points_per_row.to(tl.int64) * ROWS).to(tl.int32)
-    band, left = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
+def own_patch(grid: Grid) -> Patch:
+    across = tl.cdiv(grid.points_per_row, grid.columns)
+    down = tl.cdiv(grid.points, grid.points_per_row.to(tl.int64) * grid.rows).to(tl.int32)
+    band, left = tl.program_id(0) // across, tl.program_id(0) % across * grid.columns
     view = (band // down).to(tl.int64)
-    input_view, grid_view = view * (1 - input_is_shared), view * (1 - grid_is_shared)
-    return Patch(view, input_view, grid_view, band % down * ROWS, left, points, points_per_row)
-
-
-@triton.jit
-def points_from(
-    patch: Patch, row: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The numbers of COUNT points, from a row of the patch onwards, and which of them exist."""
-    lane = tl.arange(0, COUNT)
-    column = patch.left + lane % COLUMNS
-    point = (patch.top + row + lane // COLUMNS).to(tl.int64) * patch.points_per_row + column
-    return point, (column < patch.points_per_row) & (point < patch.points)
+    input_view, grid_view = view * (1 - grid.input_is_shared), view * (1 - grid.is_shared)
+    return Patch(view, input_view, grid_view, band % down * grid.rows, left)
 
 
 class Place(NamedTuple):
-    """Where points lie among the texels. In an image, `z` is not used."""
+    """Points [N], and where they lie among the texels. In an image, `z` is not used."""
 
+    point: tl.tensor
+    inside: tl.tensor
     x: Position
     y: Position
     z: Position
 
 
 @triton.jit
-def locate_points(
-    grid: Pointer,
-    patch: Patch,
-    point: tl.tensor,
-    inside: tl.tensor,
-    extents: tl.tuple,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-) -> Place:
-    grid += (patch.grid_view * patch.points + point) * AXES
-    x = grid_axes.locate_on_grid(tl.load(grid, inside, other=0.0), extents[0], SAMPLER)
-    y = grid_axes.locate_on_grid(tl.load(grid + 1, inside, other=0.0), extents[1], SAMPLER)
-    if AXES == 2:
-        return Place(x, y, y)
-    else:
-        z = grid_axes.locate_on_grid(tl.load(grid + 2, inside, other=0.0), extents[2], SAMPLER)
-        return Place(x, y, z)
+def locate_points(grid: Grid, patch: Patch, row: tl.tensor, COUNT: tl.constexpr) -> Place:
+    """So many points, from a row of the patch onwards. Past its last row there are none."""
+    lane = tl.arange(0, COUNT)
+    column = patch.left + lane % grid.columns
+    point = (patch.top + row + lane // grid.columns).to(tl.int64) * grid.points_per_row + column
+    inside = (column < grid.points_per_row) & (point < grid.points) & (row < grid.rows)
+    at = grid.coordinates + (patch.grid_view * grid.points + point) * grid.axes
+    x = grid_axes.locate_on_grid(tl.load(at, inside, other=0.0), grid.width, grid.sampler)
+    y = grid_axes.locate_on_grid(tl.load(at + 1, inside, other=0.0), grid.height, grid.sampler)
+    z = y
+    if grid.axes == 3:
+        z = grid_axes.locate_on_grid(tl.load(at + 2, inside, other=0.0), grid.depth, grid.sampler)
+    return Place(point, inside, x, y, z)
 
 
 @triton.jit
@@ -96,27 +91,26 @@ def _descend(
 
 
 @triton.jit
-def taps(
-    place: Place, inside: tl.tensor, extents: tl.tuple, SAMPLER: tl.constexpr, AXES: tl.constexpr
-) -> tuple[tl.tuple, tl.tuple, tl.tuple, tl.tuple]:
+def taps(grid: Grid, place: Place) -> tuple[tl.tuple, tl.tuple, tl.tuple, tl.tuple]:
     """For each tap: its texel, whether that exists, its weight, and the weight's slope by axis."""
-    one = tl.full(inside.shape, 1, tl.float32)
+    SAMPLER: tl.constexpr = grid.sampler
+    inside, one = place.inside, tl.full(place.inside.shape, 1, tl.float32)
     texels: tl.tuple = ()
     exist: tl.tuple = ()
     weights: tl.tuple = ()
     slopes: tl.tuple = ()
-    for k in tl.static_range(support(SAMPLER.filter) if AXES == 3 else 1):
+    for k in tl.static_range(support(SAMPLER.filter) if grid.axes == 3 else 1):
         layer, in_layer, z_weight, z_slope = tl.zeros(inside.shape, tl.int32), inside, one, one
-        if AXES == 3:
-            layer, in_layer = _descend(layer, inside, place.z.first + k, extents[2], SAMPLER)
+        if grid.axes == 3:
+            layer, in_layer = _descend(layer, inside, place.z.first + k, grid.depth, SAMPLER)
             z_weight = filters.texel_weight(k, place.z.fraction, SAMPLER)
             z_slope = filters.texel_slope(k, place.z.fraction, SAMPLER)
         for i in tl.static_range(support(SAMPLER.filter)):
-            row, in_row = _descend(layer, in_layer, place.y.first + i, extents[1], SAMPLER)
+            row, in_row = _descend(layer, in_layer, place.y.first + i, grid.height, SAMPLER)
             y_weight = filters.texel_weight(i, place.y.fraction, SAMPLER)
             y_slope = filters.texel_slope(i, place.y.fraction, SAMPLER)
             for j in tl.static_range(support(SAMPLER.filter)):
-                texel, exists = _descend(row, in_row, place.x.first + j, extents[0], SAMPLER)
+                texel, exists = _descend(row, in_row, place.x.first + j, grid.width, SAMPLER)
                 x_weight = filters.texel_weight(j, place.x.fraction, SAMPLER)
                 by_x = z_weight * y_weight * filters.texel_slope(j, place.x.fraction, SAMPLER)
                 texels += (texel,)
@@ -127,27 +121,25 @@ def taps(
 
 
 @triton.jit
-def slots(
-    place: Place,
-    residue: tl.tensor,  # of the layer, in a volume
-    inside: tl.tensor,
-    extents: tl.tuple,
-    SAMPLER: tl.constexpr,
-    AXES: tl.constexpr,
-) -> tuple[tl.tuple, tl.tuple]:
-    """One layer's texels, -1 for none, and their weights. A texel has one slot for all points."""
+def slots(grid: Grid, place: Place, residue: tl.tensor) -> tuple[tl.tuple, tl.tuple]:
+    """The texels in the layer with this residue, -1 for none, and their weights.
+
+    A texel has one slot for all points.
+    """
+    SAMPLER: tl.constexpr = grid.sampler
+    inside = place.inside
     layer, z_weight = tl.zeros(inside.shape, tl.int32), tl.full(inside.shape, 1, tl.float32)
-    if AXES == 3:
+    if grid.axes == 3:
         z, z_weight = by_residue(place.z, residue, SAMPLER)
-        layer, inside = _descend(layer, inside, z, extents[2], SAMPLER)
+        layer, inside = _descend(layer, inside, z, grid.depth, SAMPLER)
     texels: tl.tuple = ()
     weights: tl.tuple = ()
     for i in tl.static_range(support(SAMPLER.filter)):
         y, y_weight = by_residue(place.y, i, SAMPLER)
-        row, in_row = _descend(layer, inside, y, extents[1], SAMPLER)
+        row, in_row = _descend(layer, inside, y, grid.height, SAMPLER)
         for j in tl.static_range(support(SAMPLER.filter)):
             x, x_weight = by_residue(place.x, j, SAMPLER)
-            texel, exists = _descend(row, in_row, x, extents[0], SAMPLER)
+            texel, exists = _descend(row, in_row, x, grid.width, SAMPLER)
             texels += (tl.where(exists, texel, -1),)
             weights += (z_weight * y_weight * x_weight,)
     return texels, weights

@@ -62,8 +62,7 @@ def rearranged(
     batch, lanes = source.shape[0], old.padded().lanes()
     target = source.new_empty(batch, items * (new.row or new.channels), dtype=dtype)
     block = COPY_BLOCK // lanes
-    programs = batch * blocks(items, block)
-    _copy(programs, target, source, items, OLD=old, NEW=new, ITEMS=block, LANES=lanes)
+    _copy(batch * blocks(items, block), target, source, items, old, new, block, lanes)
     return target
 
 

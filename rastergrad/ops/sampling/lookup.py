@@ -136,12 +136,12 @@ def portable(
         pixel = index[part]
         first_row = torch.zeros_like(pixel) if layer is None else take(layer, pixel) * level_count
         u, v = take(uv, pixel).T
-        slopes = u.new_zeros(4, len(u)) if derivatives is None else take(derivatives, pixel).T
+        change = u.new_zeros(4, len(u)) if derivatives is None else take(derivatives, pixel).T
         height, width = (take(side.to(dtype), first_row) for side in levels.T[1:3])
         extent = footprints.extent_of(height, width, u.new_tensor(level_count - 1), sampler)
         own_bias = u.new_tensor(options.bias) if bias is None else take(bias, pixel)[:, 0]
         footprint = footprints.footprint(
-            Varying(u, *slopes[:2]), Varying(v, *slopes[2:]), own_bias, extent, sampler
+            Varying(u, *change[:2]), Varying(v, *change[2:]), own_bias, extent, sampler
         )
         first_texel = pixel // max(image.shape[1:].numel(), 1) % views * per_view
         queries = _Query(

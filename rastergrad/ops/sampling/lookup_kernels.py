@@ -1,27 +1,28 @@
 """Texture lookup on CUDA."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import elect, launch_scatter, pool
+from rastergrad.ops.blocks.scatter import aggregate, elect, launch_scatter
 from rastergrad.ops.blocks.tiles import (
     Tile,
+    Tiles,
     any_lane,
     load_image,
     load_or,
     load_pair,
-    pixel_tile,
+    own_tile,
     store_image,
     store_pair,
-    tiling,
+    tiles_over,
 )
 from rastergrad.ops.formulas.varying import Varying
-from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_if, kernel
-from rastergrad.ops.runtime.op import Tensors
+from rastergrad.ops.runtime.definition import Backward, Tensors
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_like, kernel
 from rastergrad.ops.sampling import pyramid, pyramid_kernels
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
@@ -32,110 +33,96 @@ from rastergrad.ops.sampling.filter_kernels import (
     where_needed,
 )
 from rastergrad.ops.sampling.lookup import Options
-from rastergrad.ops.sampling.replica_kernels import Crowded, with_replicas, without_replicas
-from rastergrad.ops.sampling.transpose_kernels import scatter
+from rastergrad.ops.sampling.replica_kernels import Replicated, with_replicas, without_replicas
+from rastergrad.ops.sampling.transpose_kernels import Target, scatter
+
+
+class Lookups(NamedTuple):
+    """Images [B, H, W, ...] of what to look up."""
+
+    uv: Pointer
+    derivatives: Pointer
+    bias: Pointer
+    layers: Pointer  # or a mask
 
 
 def forward(
-    options: Options, texture: Tensor, given_table: Tensor | None, uv: Tensor, *maps: Tensor | None
+    options: Options, texture: Tensor, table: Tensor | None, *maps: Tensor | None
 ) -> Tensors:
-    texels, table, kept = mipmaps_for_forward(options, texture, given_table)
-    (batch, *size, _), channels = uv.shape, options.channels
-    color = uv.new_empty((batch, channels, *size) if options.planar else (batch, *size, channels))
-    programs, scalars, constants = layout(options, texels, table, uv.shape[:3], gathers=True)
-    _lookup(
-        programs,
-        color,
-        texels,
-        table,
-        uv,
-        *maps,
-        table.shape[0],
-        *scalars,
-        PLANAR=options.planar,
-        **constants,
+    (mipmaps, kept), lookups = mipmaps_for_forward(options, texture, table), Lookups(*maps)
+    (batch, *size, _), channels = lookups.uv.shape, options.channels
+    shape = (batch, channels, *size) if options.planar else (batch, *size, channels)
+    color, tiles = (
+        lookups.uv.new_empty(shape),
+        lookup_tiles(options, lookups.uv.shape, gathers=True),
     )
+    _lookup(tiles, color, mipmaps, lookups, options.planar)
     return color, *kept
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Tensors,
-) -> Tensors:
-    texture, given_table, *maps = inputs
-    texels, table = mipmaps_for_backward(options, texture, given_table, kept)
-    grad_maps = list(map(empty_if, needed[2:5], maps))
-    programs, scalars, constants = layout(options, texels, table, maps[0].shape[:3], gathers=False)
-    like, crowded = with_replicas(texels, maps[0].numel() // 2)
-    (sums,) = launch_scatter(
-        _lookup_backward,
-        programs,
-        [like if needed[0] else None],
-        *(*grad_maps, grads[0], texels, table, *maps, table.shape[0], *scalars, *crowded),
-        PLANAR=options.planar,
-        **constants,
+def backward(options: Options, call: Backward) -> Tensors:
+    texture, table, *maps = call.inputs
+    wanted_texture, _, *wanted_maps = call.wanted
+    mipmaps, lookups = mipmaps_for_backward(options, texture, table, call.kept), Lookups(*maps)
+    tiles = lookup_tiles(options, lookups.uv.shape, gathers=False)
+    grad = Lookups(*map(empty_like, wanted_maps))
+    like, replicated = with_replicas(mipmaps.texels, lookups.uv.numel() // 2)
+    targets = [None if wanted_texture is None else like]
+    arguments = replicated, grad, call.grads[0], mipmaps, lookups, options.planar
+    (sums,) = launch_scatter(_lookup_backward, tiles, targets, *arguments)
+    return texture_gradient(options, texture, mipmaps, sums, replicated), None, *grad
+
+
+def _mipmaps(options: Options, texels: Tensor, table: Tensor) -> Mipmaps:
+    sizes = batch_stride(texels), table.shape[0], table.shape[-2] - 1
+    return Mipmaps(
+        texels, table, *sizes, options.bias, options.sampler, options.channels, texels.shape[2]
     )
-    return texture_gradient(options, texture, texels, table, sums, crowded), None, *grad_maps
 
 
 def mipmaps_for_forward(
     options: Options, texture: Tensor, table: Tensor | None
-) -> tuple[Tensor, Tensor, Tensors]:
-    """Packed texels and their table, and the two things to keep for `mipmaps_for_backward`."""
+) -> tuple[Mipmaps, Tensors]:
+    """Also the two things to keep for `mipmaps_for_backward`."""
     if table is not None:
-        return texture, table, (None, None)
+        return _mipmaps(options, texture, table), (None, None)
     if options.in_place:
         table = pyramid_kernels.table_of_one(texture)
-        return texture.flatten(1, 2), table, (None, table)
+        return _mipmaps(options, texture.flatten(1, 2), table), (None, table)
     texels, table = pyramid_kernels.forward(pyramid.Options(options.levels), texture)
-    return texels, table, (texels if options.moves else None, table)
+    return _mipmaps(options, texels, table), (texels if options.moves else None, table)
 
 
 def mipmaps_for_backward(
-    options: Options, texture: Tensor, given_table: Tensor | None, kept: Tensors
-) -> tuple[Tensor, Tensor]:
+    options: Options, texture: Tensor, given_table: Tensor | None, kept: Sequence[Any]
+) -> Mipmaps:
     if given_table is not None:
-        return texture, given_table
+        return _mipmaps(options, texture, given_table)
     texels, table = kept
-    assert table is not None
     if options.in_place:
         texels = texture.flatten(1, 2)
     elif texels is None:
         texels = pyramid_kernels.stand_in(pyramid.Options(options.levels), texture)
-    return texels, table
+    return _mipmaps(options, texels, table)
 
 
 def texture_gradient(
-    options: Options,
-    texture: Tensor,
-    texels: Tensor,
-    table: Tensor,
-    sums: Tensor | None,  # the gradient of the texels and their replicas
-    crowded: Crowded,
+    options: Options, texture: Tensor, mipmaps: Mipmaps, sums: Tensor | None, replicated: Replicated
 ) -> Tensor | None:
+    """From the `sums` for the texels and their replicas."""
     if sums is None:
         return None
-    grad_texels = without_replicas(sums, texels, crowded)
+    grad_texels = without_replicas(sums, mipmaps.texels, replicated)
     if options.levels == 0 or options.in_place:
         return grad_texels.view(texture.shape)
-    levels = pyramid.Options(options.levels)
-    return pyramid_kernels.backward(levels, [True], [texture], [table], [grad_texels])[0]
+    call = Backward([True], [texture], [mipmaps.table], [grad_texels])
+    return pyramid_kernels.backward(pyramid.Options(options.levels), call)[0]
 
 
-def layout(
-    options: Options, texels: Tensor, table: Tensor, pixels: Sequence[int], gathers: bool
-) -> tuple[int, tuple[float, ...], dict[str, Any]]:
-    """The programs, scalars and constants of a kernel that looks up [B, H, W] pixels."""
-    batch, height, width = pixels
-    # A tile takes as many taps as its longest footprint, but a larger one pools more for corners.
+def lookup_tiles(options: Options, shape: Sequence[int], gathers: bool) -> Tiles:
+    """A tile takes as many taps as its longest footprint, but a larger one merges more corners."""
     warps = 1 if options.sampler.anisotropy > 1 and (gathers or not options.moves) else 2
-    programs, tile = tiling(batch, height, width, options.channels, warps=warps)
-    scalars = batch_stride(texels), table.shape[-2] - 1, options.bias, height, width
-    channels = {"CHANNELS": options.channels, "PADDED": texels.shape[2]}
-    return programs, scalars, {"SAMPLER": options.sampler, **channels, **tile}
+    return tiles_over(shape, options.channels, warps=warps)
 
 
 @triton.jit
@@ -153,9 +140,9 @@ def _layer(layers: Pointer, layer_count: tl.tensor, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def _load_uv(
-    uv: Pointer, derivatives: Pointer, tile: Tile, mask: tl.tensor, PLANAR: tl.constexpr
+    lookups: Lookups, tile: Tile, mask: tl.tensor, PLANAR: tl.constexpr
 ) -> tuple[Varying, Varying]:
-    u, v = load_pair(uv, derivatives, tile, mask, 2)
+    u, v = load_pair(lookups.uv, lookups.derivatives, tile, mask, 2)
     if PLANAR:
         u, v = Varying(u.value * 0.5 + 0.5, u.dx, v.dx), Varying(v.value * 0.5 + 0.5, u.dy, v.dy)
     return u, v
@@ -163,92 +150,50 @@ def _load_uv(
 
 @kernel
 def _lookup(
-    out_color: Pointer,
-    texels: Pointer,
-    table: Pointer,
-    uv: Pointer,
-    derivatives: Pointer,
-    bias_map: Pointer,
-    layers: Pointer,
-    layer_count: tl.int32,
-    texel_stride: tl.int32,
-    last_level: tl.int32,
-    bias: tl.float32,
-    height: tl.int32,
-    width: tl.int32,
-    PLANAR: tl.constexpr,
-    SAMPLER: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,
-    TILE: tl.constexpr,
+    tiles: Tiles, color: Pointer, mipmaps: Mipmaps, lookups: Lookups, PLANAR: tl.constexpr
 ) -> None:
-    tile = pixel_tile(height, width, TILE)
-    mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
-    layer = _layer(layers, layer_count, tile)
-    active = layer >= 0
-    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
-    query = make_query(mipmaps, u, v, load_or(bias_map, tile.index, active, bias), layer, SAMPLER)
-    color = gather(texels, mipmaps, query, SAMPLER, PADDED)
-    store_image(out_color, tile, color, CHANNELS, PLANAR)
+    tile = own_tile(tiles)
+    layer = _layer(lookups.layers, mipmaps.layer_count, tile)
+    u, v = _load_uv(lookups, tile, layer >= 0, PLANAR)
+    bias = load_or(lookups.bias, tile.index, layer >= 0, mipmaps.bias)
+    query = make_query(mipmaps, tile.view, u, v, bias, layer)
+    store_image(color, tile, gather(mipmaps, query), mipmaps.channels, PLANAR)
 
 
 @kernel
 def _lookup_backward(
+    tiles: Tiles,
     grad_texels: Pointer,
-    grad_uv: Pointer,
-    grad_derivatives: Pointer,
-    grad_bias: Pointer,
+    replicated: Replicated,
+    result: Lookups,
     grad_color: Pointer,
-    texels: Pointer,
-    table: Pointer,
-    uv: Pointer,
-    derivatives: Pointer,
-    bias_map: Pointer,
-    layers: Pointer,
-    layer_count: tl.int32,
-    texel_stride: tl.int32,
-    last_level: tl.int32,
-    bias: tl.float32,
-    height: tl.int32,
-    width: tl.int32,
-    first_crowded: tl.int64,
-    crowded_count: tl.int32,
+    mipmaps: Mipmaps,
+    lookups: Lookups,
     PLANAR: tl.constexpr,
-    SAMPLER: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    tile = pixel_tile(height, width, TILE)
-    mipmaps = Mipmaps(table, tile.view * texel_stride, last_level)
-    layer = _layer(layers, layer_count, tile)
-    active = layer >= 0
-    grad = load_image(grad_color, tile, active, CHANNELS, PLANAR)
-    u, v = _load_uv(uv, derivatives, tile, active, PLANAR)
-    lane_bias = load_or(bias_map, tile.index, active, bias)
-    query = where_needed(make_query(mipmaps, u, v, lane_bias, layer, SAMPLER), grad)
+    tile = own_tile(tiles)
+    layer = _layer(lookups.layers, mipmaps.layer_count, tile)
+    grad = load_image(grad_color, tile, layer >= 0, mipmaps.channels, PLANAR)
+    u, v = _load_uv(lookups, tile, layer >= 0, PLANAR)
+    bias = load_or(lookups.bias, tile.index, layer >= 0, mipmaps.bias)
+    query = where_needed(make_query(mipmaps, tile.view, u, v, bias, layer), grad)
     zero = tl.zeros_like(u.value)
     grad_u, grad_v, grad_level = Varying(zero, zero, zero), Varying(zero, zero, zero), zero
     if any_lane(query.active):
-        if grad_uv is not None or grad_derivatives is not None or grad_bias is not None:
-            grad_u, grad_v, grad_level = query_vjp(
-                texels, mipmaps, u, v, query, grad, SAMPLER, PADDED
-            )
+        if result.uv is not None or result.derivatives is not None or result.bias is not None:
+            grad_u, grad_v, grad_level = query_vjp(mipmaps, u, v, query, grad)
         if grad_texels is not None:
             # Interpolation leaves zeros on the background, so all of it reads the same texels.
-            slopes = tl.abs(u.dx) + tl.abs(u.dy) + tl.abs(v.dx) + tl.abs(v.dy)
-            blank = (tl.abs(u.value) + tl.abs(v.value) + slopes == 0) & (lane_bias == bias)
+            spread = tl.abs(u.dx) + tl.abs(u.dy) + tl.abs(v.dx) + tl.abs(v.dy)
+            blank = (tl.abs(u.value) + tl.abs(v.value) + spread == 0) & (bias == mipmaps.bias)
             blank &= query.active & (layer == 0)
             if any_lane(blank):
-                crowd = elect(blank)
-                grad, query = pool(grad, crowd), narrowed(query, ~crowd.relieved)
-            crowded = Crowded(first_crowded, crowded_count)
-            scatter(grad_texels, crowded, mipmaps, query, grad, SAMPLER, PADDED, TILE)
+                group = elect(blank)
+                grad, query = aggregate(grad, group), narrowed(query, ~group.followers)
+            scatter(Target(grad_texels, replicated, tiles), mipmaps, query, grad)
     if PLANAR:
-        grad_u, grad_v = (
-            Varying(grad_u.value * 0.5, zero, zero),
-            Varying(grad_v.value * 0.5, zero, zero),
-        )
-    store_pair(grad_uv, grad_derivatives, tile, grad_u, grad_v, 2)
-    if grad_bias is not None:
-        tl.store(grad_bias + tile.index, grad_level, tile.inside)
+        grad_u = Varying(grad_u.value * 0.5, zero, zero)
+        grad_v = Varying(grad_v.value * 0.5, zero, zero)
+    store_pair(result.uv, result.derivatives, tile, grad_u, grad_v, 2)
+    if result.bias is not None:
+        tl.store(result.bias + tile.index, grad_level, tile.inside)

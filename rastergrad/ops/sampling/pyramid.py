@@ -34,9 +34,7 @@ class Pyramid(NamedTuple):
 
 class Options(NamedTuple):
     levels: int
-    planar: bool = (
-        False  # in memory, the given levels and their gradients have their channels first
-    )
+    planar: bool = False  # in memory, the given levels and their gradients have channels first
 
 
 def mip_pyramid(

@@ -7,7 +7,7 @@ level; any other halving reads across squares, and is a stage of its own.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -23,8 +23,8 @@ from rastergrad.ops.blocks.tiles import (
     store_rows,
 )
 from rastergrad.ops.formulas.binder import for_triton
-from rastergrad.ops.runtime.launch import Pointer, blocks, empty_if, kernel, power_of_two
-from rastergrad.ops.runtime.op import Tensors
+from rastergrad.ops.runtime.definition import Backward, Tensors
+from rastergrad.ops.runtime.launch import Pointer, blocks, empty_like, kernel, power_of_two
 from rastergrad.ops.sampling import filters as filter_formulas
 from rastergrad.ops.sampling.pyramid import (
     Options,
@@ -38,19 +38,44 @@ from rastergrad.ops.sampling.pyramid import (
 filters = for_triton(filter_formulas)
 
 
+class Level(NamedTuple):
+    first: tl.int32  # texel
+    height: tl.int32
+    width: tl.int32
+
+
+class Layout(NamedTuple):
+    """How a pyramid is stored, and how programs go through it."""
+
+    count: tl.int32
+    first_derived: tl.int32  # the first texel of the levels that are averaged
+    bits: tl.int32  # squares are 2 to this power wide
+    planar: bool  # the given levels have their channels first
+    channels: tl.constexpr
+    padded: tl.constexpr
+
+
+class Stage(NamedTuple):
+    """The levels of one launch."""
+
+    finest: int
+    coarsest: int
+    last: int  # the level that nothing was averaged from
+    base: Level  # the finest
+    block: tl.constexpr  # texels at a time
+
+
 class Launch(NamedTuple):
     programs: int  # for each texture of the batch
+    warps: int
     given: int | None  # which of the caller's levels it reads, or writes the gradient of
-    scalars: tuple[int, ...]
+    stage: Stage
 
 
 class Plan(NamedTuple):
-    texel_count: int
-    first_derived: int  # the first texel of the levels that are averaged
+    layout: Layout
     builds: list[Launch]
     folds: list[Launch]
-    build_constants: dict[str, Any]
-    fold_constants: dict[str, Any]
 
 
 def _stages(sizes: Sizes, given_count: int, bits: int) -> Iterator[tuple[int, int, bool]]:
@@ -66,37 +91,34 @@ def _stages(sizes: Sizes, given_count: int, bits: int) -> Iterator[tuple[int, in
     yield finest, len(sizes) - 1 - finest, copies
 
 
-def _constants(channels: int, planar: bool, warps: int) -> dict[str, Any]:
-    padded = padded_channels(channels)
-    block = max(512 * warps // power_of_two(max(padded, 4)), 1)  # 16 values for each lane
-    layout = {"PLANAR": planar, "CHANNELS": channels, "PADDED": padded}
-    return {**layout, "BLOCK": block, "num_warps": warps}
-
-
 @lru_cache(maxsize=256)
 def _plan_for(given_sizes: Sizes, count: int, channels: int, planar: bool) -> Plan:
     sizes, last_given = level_sizes(given_sizes, count), len(given_sizes) - 1
-    offsets = level_offsets(sizes)
-    total, first_derived = offsets[-1], offsets[last_given + 1]
-    builds, folds, is_small = [], [], max(sizes[0]) <= 1024
-    # Squares are 2 to this power wide. A small texture fills the chip only with small squares, or
-    # with many warps in each.
-    bits = 5 if is_small and channels > 8 else 6
+    offsets, padded, is_small = (
+        level_offsets(sizes),
+        padded_channels(channels),
+        max(sizes[0]) <= 1024,
+    )
+    # A small texture fills the chip only with small squares, or with many warps in each.
+    bits, fold_warps = 5 if is_small and channels > 8 else 6, 8 if is_small else 4
+
+    def launch(warps: int, given: int | None, finest: int, coarsest: int, last: int) -> Launch:
+        base = Level(offsets[finest], *sizes[finest])
+        block = max(512 * warps // power_of_two(max(padded, 4)), 1)  # 16 values for each lane
+        programs = blocks(base.height, 1 << bits) * blocks(base.width, 1 << bits)
+        return Launch(programs, warps, given, Stage(finest, coarsest, last, base, block))
+
+    builds: list[Launch] = []
+    folds: list[Launch] = []
     for finest, halvings, copies in _stages(sizes, len(given_sizes), bits):
-        height, width = sizes[finest]
-        programs = blocks(height, 1 << bits) * blocks(width, 1 << bits)
-        scalars = total, finest, halvings, offsets[finest], height, width, bits
-        builds.append(Launch(programs, finest if copies else None, scalars))
-        last = count - 1 if finest >= last_given else finest
+        top, last = finest + halvings, count - 1 if finest >= last_given else finest
+        builds.append(launch(8, finest if copies else None, finest, top, last))
         # A stage shares its coarsest level with the next, whose fold has already summed it.
-        coarsest = last if finest + halvings == last else finest + halvings - 1
-        if coarsest >= finest:
+        if (coarsest := top if top == last else top - 1) >= finest:
             given = finest if finest <= last_given else None
-            folds.append(
-                Launch(programs, given, (total, first_derived, finest, coarsest, last, bits))
-            )
-    constants = (_constants(channels, planar, warps) for warps in (8, 8 if is_small else 4))
-    return Plan(total, first_derived, builds, folds[::-1], *constants)
+            folds.insert(0, launch(fold_warps, given, finest, coarsest, last))
+    layout = Layout(offsets[-1], offsets[last_given + 1], bits, planar, channels, padded)
+    return Plan(layout, builds, folds)
 
 
 def _plan(options: Options, given: Sequence[Tensor]) -> Plan:
@@ -104,54 +126,39 @@ def _plan(options: Options, given: Sequence[Tensor]) -> Plan:
 
 
 def forward(options: Options, *given: Tensor) -> tuple[Tensor, Tensor]:
-    plan, batch = _plan(options, given), given[0].shape[0]
-    shape = batch, plan.texel_count, plan.build_constants["PADDED"]
-    texels = given[0].new_empty(shape, dtype=torch.float32)
+    (layout, builds, _), batch = _plan(options, given), given[0].shape[0]
+    texels = given[0].new_empty((batch, layout.count, layout.padded), dtype=torch.float32)
     table = given[0].new_empty((options.levels, 4), dtype=torch.int32)
-    for programs, level, scalars in plan.builds:
+    for programs, warps, level, stage in builds:
         source = None if level is None else given[level]
-        _build(batch * programs, texels, table, source, *scalars, **plan.build_constants)
+        _build(batch * programs, texels, table, source, layout, stage, num_warps=warps)
     return texels, table
 
 
 def table_of_one(level: Tensor) -> Tensor:
     """The table of a pyramid that is only this `level` [B, H, W, C]."""
     table = level.new_empty((1, 4), dtype=torch.int32)
-    _describe(1, table, level.shape[1], level.shape[2])
+    _describe(1, table, Level(0, level.shape[1], level.shape[2]))
     return table
 
 
 def stand_in(options: Options, finest: Tensor) -> Tensor:
     """A tensor with the shape of the texels, and no memory."""
-    plan = _plan(options, [finest])
-    shape = finest.shape[0], plan.texel_count, plan.build_constants["PADDED"]
+    layout = _plan(options, [finest]).layout
+    shape = finest.shape[0], layout.count, layout.padded
     return finest.new_empty_strided(shape, (0, 0, 0), dtype=torch.float32)
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    given: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    grads: Sequence[Tensor],
-) -> Tensors:
-    plan, (batch, _, padded) = _plan(options, given), grads[0].shape
+def backward(options: Options, call: Backward) -> Tensors:
+    (layout, _, folds), (table,), grad = _plan(options, call.inputs), call.kept, call.grads[0]
+    batch, results = grad.shape[0], list(map(empty_like, call.wanted))
     # Each derived level's own gradient plus that of the levels above it.
-    totals = grads[0].new_empty((batch, plan.texel_count - plan.first_derived, padded))
-    results = list(map(empty_if, needed, given))
-    for programs, level, scalars in plan.folds:
-        if level is None or needed[level]:
+    totals = grad.new_empty((batch, layout.count - layout.first_derived, layout.padded))
+    for programs, warps, level, stage in folds:
+        if level is None or call.needed[level]:
             result = None if level is None else results[level]
-            _fold(
-                batch * programs, totals, result, grads[0], kept[0], *scalars, **plan.fold_constants
-            )
+            _fold(batch * programs, totals, result, grad, table, layout, stage, num_warps=warps)
     return results
-
-
-class Level(NamedTuple):
-    first: tl.tensor  # texel
-    height: tl.tensor
-    width: tl.tensor
 
 
 @triton.jit
@@ -188,18 +195,12 @@ def _texel_count(square: Square, level: Level, side_bits: tl.tensor) -> tl.tenso
 @triton.jit
 def _texels(
     square: Square, level: Level, side_bits: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Row, column and mask of a block of the square's texels, in a level with such sides."""
+) -> Tile:
+    """A block of the square's texels, in a level with such sides, which is taken as an image."""
     number = start + tl.arange(0, BLOCK)
     row = (square.row << side_bits) + (number >> side_bits)
     column = (square.column << side_bits) + (number & (_side(side_bits) - 1))
-    return row, column, (number < _texel_count(square, level, side_bits)) & (column < level.width)
-
-
-@triton.jit
-def _in_given_level(
-    square: Square, level: Level, row: tl.tensor, column: tl.tensor, inside: tl.tensor
-) -> Tile:
+    inside = (number < _texel_count(square, level, side_bits)) & (column < level.width)
     index = square.view * level.height * level.width + (row * level.width + column)
     return Tile(square.view, row, column, index, inside, level.height, level.width)
 
@@ -218,15 +219,10 @@ def _halves_exactly(fine: Level) -> tl.tensor:
 
 @triton.jit
 def _average_below(
-    texels: Pointer,
-    fine: Level,
-    coarse: Level,
-    row: tl.tensor,
-    column: tl.tensor,
-    inside: tl.tensor,
-    PADDED: tl.constexpr,
+    texels: Pointer, fine: Level, coarse: Level, at: Tile, PADDED: tl.constexpr
 ) -> tl.tensor:
     """Coarse texels, from the 2×2 fine ones that they cover, or 3×3 if a side is odd."""
+    row, column, inside = at.row, at.column, at.inside
     mean = tl.zeros([row.shape[0], lanes_for(PADDED)], tl.float32)
     corner = fine.first + 2 * row * fine.width + 2 * column
     if _halves_exactly(fine):
@@ -244,15 +240,10 @@ def _average_below(
 
 @triton.jit
 def _gather_above(
-    grads: Pointer,
-    fine: Level,
-    coarse: Level,
-    row: tl.tensor,
-    column: tl.tensor,
-    inside: tl.tensor,
-    PADDED: tl.constexpr,
+    grads: Pointer, fine: Level, coarse: Level, at: Tile, PADDED: tl.constexpr
 ) -> tl.tensor:
     """The transpose of `_average_below`, for fine texels."""
+    row, column, inside = at.row, at.column, at.inside
     total = tl.zeros([row.shape[0], lanes_for(PADDED)], tl.float32)
     parent = coarse.first + row // 2 * coarse.width + column // 2
     if _halves_exactly(fine):
@@ -276,87 +267,65 @@ def _record(table: Pointer, index: tl.tensor, level: Level) -> None:
 
 
 @kernel
-def _describe(table: Pointer, height: tl.int32, width: tl.int32) -> None:
-    _record(table, 0, Level(height * 0, height, width))
+def _describe(table: Pointer, level: Level) -> None:
+    _record(table, 0, level)
+
+
+@triton.jit
+def _packed(level: Level, at: Tile) -> tl.tensor:
+    """The texels' places in their pyramid."""
+    return level.first + at.row * level.width + at.column
 
 
 @kernel
-def _build(
-    texels: Pointer,
-    table: Pointer,
-    source: Pointer,
-    texel_count: tl.int32,
-    finest: tl.int32,
-    halvings: tl.int32,
-    first_texel: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    bits: tl.int32,
-    PLANAR: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    fine = Level(first_texel, height, width)
-    square = _own_square(fine, bits)
-    base = square.view * texel_count
+def _build(texels: Pointer, table: Pointer, source: Pointer, layout: Layout, stage: Stage) -> None:
+    fine, square = stage.base, _own_square(stage.base, layout.bits)
+    texels += square.view * layout.count * layout.padded
     if source is not None:
-        _record(table, finest, fine)
-        for start in range(0, _texel_count(square, fine, bits), BLOCK):
-            row, column, inside = _texels(square, fine, bits, start, BLOCK)
-            texel = row * width + column
-            given = _in_given_level(square, fine, row, column, inside)
-            values = load_image(source, given, inside, CHANNELS, PLANAR)
-            store_rows(texels, base + fine.first + texel, values, inside, PADDED)
-    for halving in range(1, halvings + 1):
+        _record(table, stage.finest, fine)
+        for start in range(0, _texel_count(square, fine, layout.bits), stage.block):
+            at = _texels(square, fine, layout.bits, start, stage.block)
+            values = load_image(source, at, at.inside, layout.channels, layout.planar)
+            store_rows(texels, _packed(fine, at), values, at.inside, layout.padded)
+    for index in range(stage.finest + 1, stage.coarsest + 1):
         tl.debug_barrier()  # the finer level was written by other lanes
-        coarse = Level(
-            fine.first + fine.height * fine.width,
-            tl.maximum(fine.height // 2, 1),
-            tl.maximum(fine.width // 2, 1),
-        )
-        _record(table, finest + halving, coarse)
-        for start in range(0, _texel_count(square, coarse, bits - halving), BLOCK):
-            row, column, inside = _texels(square, coarse, bits - halving, start, BLOCK)
-            mean = _average_below(texels + base * PADDED, fine, coarse, row, column, inside, PADDED)
-            texel = coarse.first + row * coarse.width + column
-            store_rows(texels, base + texel, mean, inside, PADDED)
+        height, width = tl.maximum(fine.height // 2, 1), tl.maximum(fine.width // 2, 1)
+        coarse = Level(fine.first + fine.height * fine.width, height, width)
+        _record(table, index, coarse)
+        side_bits = layout.bits - (index - stage.finest)
+        for start in range(0, _texel_count(square, coarse, side_bits), stage.block):
+            at = _texels(square, coarse, side_bits, start, stage.block)
+            mean = _average_below(texels, fine, coarse, at, layout.padded)
+            store_rows(texels, _packed(coarse, at), mean, at.inside, layout.padded)
         fine = coarse
 
 
 @kernel
 def _fold(
-    totals: Pointer,  # like `grad_texels`, but from `first_derived` on
+    totals: Pointer,
     grad_source: Pointer,
     grad_texels: Pointer,
     table: Pointer,
-    texel_count: tl.int32,
-    first_derived: tl.int32,
-    finest: tl.int32,
-    coarsest: tl.int32,
-    last: tl.int32,  # the level that nothing was averaged from
-    bits: tl.int32,
-    PLANAR: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    layout: Layout,
+    stage: Stage,
 ) -> None:
-    square = _own_square(load_level(table, finest), bits)
-    base = square.view * texel_count
-    totals_base = square.view * (texel_count - first_derived) - first_derived
-    for index in range(coarsest, finest - 1, -1):
+    """`totals` are like `grad_texels`, but only for the derived levels."""
+    square, first_derived = _own_square(stage.base, layout.bits), layout.first_derived
+    grad_texels += square.view * layout.count * layout.padded
+    totals += (square.view * (layout.count - first_derived) - first_derived) * layout.padded
+    for index in range(stage.coarsest, stage.finest - 1, -1):
         tl.debug_barrier()  # the coarser level was written by other lanes
-        fine, coarse = load_level(table, index), load_level(table, tl.minimum(index + 1, last))
-        side_bits = bits - (index - finest)
-        for start in range(0, _texel_count(square, fine, side_bits), BLOCK):
-            row, column, inside = _texels(square, fine, side_bits, start, BLOCK)
-            texel = row * fine.width + column
-            total = load_rows(grad_texels, base + fine.first + texel, inside, PADDED)
-            if index < last:
-                above = totals + totals_base * PADDED
-                total += _gather_above(above, fine, coarse, row, column, inside, PADDED)
+        fine, coarse = (
+            load_level(table, index),
+            load_level(table, tl.minimum(index + 1, stage.last)),
+        )
+        side_bits = layout.bits - (index - stage.finest)
+        for start in range(0, _texel_count(square, fine, side_bits), stage.block):
+            at = _texels(square, fine, side_bits, start, stage.block)
+            total = load_rows(grad_texels, _packed(fine, at), at.inside, layout.padded)
+            if index < stage.last:
+                total += _gather_above(totals, fine, coarse, at, layout.padded)
             if fine.first >= first_derived:
-                store_rows(totals, totals_base + fine.first + texel, total, inside, PADDED)
+                store_rows(totals, _packed(fine, at), total, at.inside, layout.padded)
             elif grad_source is not None:
-                given = _in_given_level(square, fine, row, column, inside)
-                store_image(grad_source, given, total, CHANNELS, PLANAR)
+                store_image(grad_source, at, total, layout.channels, layout.planar)

@@ -14,36 +14,39 @@ from rastergrad.ops.blocks.row_blocks import block_programs, own_rows
 from rastergrad.ops.runtime.launch import Pointer, kernel
 
 REPLICAS = tl.constexpr(32)
-CROWDED_VALUES = 4 * 5461  # as in the levels from 64² on
+REPLICATED_VALUES = 4 * 5461  # as in the levels from 64² on
 # For fewer lookups, the replicas cost more than the waiting does.
 LEAST_LOOKUPS = 1 << 20
 
 
-class Crowded(NamedTuple):
+class Replicated(NamedTuple):
     """The texels that have replicas, which follow them."""
 
-    first: tl.tensor
-    count: tl.tensor
+    first: tl.int64
+    count: tl.int32
 
 
-def with_replicas(texels: Tensor, lookups: int) -> tuple[Tensor, Crowded]:
+def with_replicas(texels: Tensor, lookups: int) -> tuple[Tensor, Replicated]:
     """A tensor with the shape to sum the gradient of `texels` [B, N, C] in, and no memory."""
     batch, count, channels = texels.shape
-    crowded = min(batch * count, CROWDED_VALUES // max(channels, 4)) * (lookups >= LEAST_LOOKUPS)
-    shape = batch * count + (REPLICAS.value - 1) * crowded, channels
-    return texels.new_empty_strided(shape, (0, 0)), Crowded(batch * count - crowded, crowded)
+    last = min(batch * count, REPLICATED_VALUES // max(channels, 4)) * (lookups >= LEAST_LOOKUPS)
+    shape = batch * count + (REPLICAS.value - 1) * last, channels
+    return texels.new_empty_strided(shape, (0, 0)), Replicated(batch * count - last, last)
 
 
-def without_replicas(sums: Tensor, texels: Tensor, crowded: Crowded) -> Tensor:  # like `texels`
+def without_replicas(
+    sums: Tensor, texels: Tensor, replicated: Replicated
+) -> Tensor:  # like `texels`
     channels = texels.shape[2]
-    values = crowded.count * channels
-    _add_replicas(block_programs(1, values), sums, crowded.first * channels, values)
-    return sums.narrow(0, 0, crowded.first + crowded.count).view(texels.shape)
+    values = replicated.count * channels
+    _add_replicas(block_programs(1, values), sums, replicated.first * channels, values)
+    return sums.narrow(0, 0, replicated.first + replicated.count).view(texels.shape)
 
 
 @triton.jit
-def in_own_replica(texel: tl.tensor, crowded: Crowded) -> tl.tensor:
-    return texel + tl.where(texel >= crowded.first, tl.program_id(0) % REPLICAS * crowded.count, 0)
+def in_own_replica(texel: tl.tensor, replicated: Replicated) -> tl.tensor:
+    replica = tl.program_id(0) % REPLICAS
+    return texel + tl.where(texel >= replicated.first, replica * replicated.count, 0)
 
 
 @kernel

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.sampling import pyramid
 from rastergrad.ops.sampling.pyramid import MAX_TEXELS, Pyramid, mip_pyramid
 
 
@@ -22,6 +23,8 @@ class TextureArray(NamedTuple):
 def texture_array(textures: Sequence[Tensor | Pyramid]) -> TextureArray:
     """Join textures [H, W, C] or [B, H, W, C], or their pyramids, of any sizes. Differentiable."""
     where = "texture_array"
+    if (count := sum(_texel_count(where, texture) for texture in textures)) > MAX_TEXELS:
+        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got {count}")
     # Images of one size share the launches that build their pyramids.
     alike: dict[object, list[int]] = {}
     for layer, texture in enumerate(textures):
@@ -32,8 +35,6 @@ def texture_array(textures: Sequence[Tensor | Pyramid]) -> TextureArray:
     if len(channels) != 1:
         raise ValueError(f"{where}: textures must have one channel count, got {sorted(channels)}")
     batch = checks.batch(where, **{f"texture {i}": g.texels for i, g in enumerate(groups)})
-    if (count := sum(group.texels.shape[1] for group in groups)) > MAX_TEXELS:
-        raise ValueError(f"{where}: pyramids must hold at most {MAX_TEXELS} texels, got {count}")
     if len(groups) == 1:
         return groups[0]
     level_count, first_texel = max(group.table.shape[1] for group in groups), 0
@@ -46,6 +47,14 @@ def texture_array(textures: Sequence[Tensor | Pyramid]) -> TextureArray:
     texels = torch.cat([group.texels.expand(batch, -1, -1) for group in groups], 1)
     table = torch.stack([tables[layer] for layer in range(len(textures))])
     return TextureArray(texels, table, channels.pop())
+
+
+def _texel_count(where: str, texture: Tensor | Pyramid) -> int:
+    if isinstance(texture, Pyramid):
+        return texture.texels.shape[1]
+    finest = pyramid.checked_level(where, texture)
+    sizes = pyramid.level_sizes(pyramid.sizes_of([finest]), pyramid.level_count(finest, None))
+    return pyramid.level_offsets(sizes)[-1]
 
 
 def _in_one_row(textures: Sequence[Any]) -> TextureArray:

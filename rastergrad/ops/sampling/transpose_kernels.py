@@ -7,10 +7,13 @@ pixels merge theirs. Each pixel gets two lanes, one for the even columns and one
 that texels side by side go out in one request.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from rastergrad.ops.blocks.scatter import merge_neighbours, scatter_rows
+from rastergrad.ops.blocks.tiles import Tiles
 from rastergrad.ops.runtime.launch import Pointer
 from rastergrad.ops.sampling.filter_kernels import (
     Mipmaps,
@@ -26,7 +29,7 @@ from rastergrad.ops.sampling.filter_kernels import (
 from rastergrad.ops.sampling.filters import Position
 from rastergrad.ops.sampling.footprints import Footprint
 from rastergrad.ops.sampling.pyramid_kernels import Level
-from rastergrad.ops.sampling.replica_kernels import Crowded, in_own_replica
+from rastergrad.ops.sampling.replica_kernels import Replicated, in_own_replica
 
 
 @triton.jit
@@ -68,50 +71,44 @@ def _slots(
     return texels, weights
 
 
+class Target(NamedTuple):
+    """The gradient of some mipmaps' texels, and the tiles whose pixels add to it."""
+
+    sums: Pointer
+    replicated: Replicated
+    tiles: Tiles
+
+
 @triton.jit
 def _add(
-    target: Pointer,
-    crowded: Crowded,
+    target: Target,
     mipmaps: Mipmaps,
+    query: Query,
     texel: tl.tensor,
     weight: tl.tensor,
     grad: tl.tensor,
-    MERGE: tl.constexpr,
-    PADDED: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
     texel, terms = tl.where(weight != 0, texel, -1), weight[:, None] * grad
-    if MERGE:
+    # Wide rows spread over the warp, which parts the pixels; a cubic takes too long to compile.
+    if mipmaps.padded <= 4 and mipmaps.sampler.filter != "bicubic":
         texel, terms = merge_neighbours(texel, terms, 2)
-        texel, terms = merge_neighbours(texel, terms, 16 if TILE.columns == 8 else 4)
-    scatter_rows(
-        target, in_own_replica(mipmaps.first_texel + texel, crowded), terms, texel >= 0, PADDED
-    )
+        texel, terms = merge_neighbours(texel, terms, 16 if target.tiles.columns == 8 else 4)
+    row = in_own_replica(query.first_texel + texel, target.replicated)
+    scatter_rows(target.sums, row, terms, texel >= 0, mipmaps.padded)
 
 
 @triton.jit
-def scatter(
-    target: Pointer,
-    crowded: Crowded,
-    mipmaps: Mipmaps,
-    query: Query,
-    grad: tl.tensor,  # [N, C]
-    SAMPLER: tl.constexpr,
-    PADDED: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Add `grad`, times each texel's weight, to the texels."""
-    level, taps, step_u, step_v = query.footprint
+def scatter(target: Target, mipmaps: Mipmaps, query: Query, grad: tl.tensor) -> None:
+    """Add `grad` [N, C], times each texel's weight, to the texels."""
+    SAMPLER: tl.constexpr = mipmaps.sampler
+    u, v, footprint, active, first_row, first_texel = query
+    level, taps, step_u, step_v = footprint
     footprint = Footprint(_twice(level), _twice(taps), _twice(step_u), _twice(step_v))
-    query = Query(
-        _twice(query.u), _twice(query.v), footprint, _twice(query.active), _twice(query.first_row)
-    )
-    pairs = tl.broadcast_to(grad[:, None, :], [TILE.pixels, 2, grad.shape[1]])
-    grad = tl.reshape(pairs, [2 * TILE.pixels, grad.shape[1]])
-    # Wide rows spread over the warp, which parts the pixels; a cubic takes too long to compile.
-    merge: tl.constexpr = PADDED <= 4 and SAMPLER.filter != "bicubic"
+    query = Query(_twice(u), _twice(v), footprint, _twice(active), _twice(first_row), first_texel)
+    pairs = tl.broadcast_to(grad[:, None, :], [grad.shape[0], 2, grad.shape[1]])
+    grad = tl.reshape(pairs, [2 * grad.shape[0], grad.shape[1]])
     for coarser in range(2 if SAMPLER.blend_levels else 1):
-        mip, share = blended_level(mipmaps, query, coarser, SAMPLER)
+        mip, share = blended_level(mipmaps, query, coarser)
         count = most_taps(query, query.active & (share > 0), SAMPLER)
         if count > 0:
             texels, weights = _slots(mip, place_tap(query, mip, 0, SAMPLER), share, SAMPLER)
@@ -122,8 +119,8 @@ def scatter(
                 for k in tl.static_range(len(texels)):
                     stays = (texels[k] == next_texels[k]) & (next_weights[k] != 0)
                     leaving = tl.where(stays, 0.0, weights[k])
-                    _add(target, crowded, mipmaps, texels[k], leaving, grad, merge, PADDED, TILE)
+                    _add(target, mipmaps, query, texels[k], leaving, grad)
                     held += (next_weights[k] + tl.where(stays, weights[k], 0.0),)
                 texels, weights = next_texels, held
             for k in tl.static_range(len(texels)):
-                _add(target, crowded, mipmaps, texels[k], weights[k], grad, merge, PADDED, TILE)
+                _add(target, mipmaps, query, texels[k], weights[k], grad)

@@ -1,18 +1,13 @@
 """Vectors scaled to unit length."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.shading import formulas
-
-
-class Options(NamedTuple):
-    pass
 
 
 def unit_vectors(
@@ -28,16 +23,16 @@ def unit_vectors(
     side = viewer = None
     if facing is not None:
         side, viewer = (checks.geometry(where, "facing", f, vectors.shape).detach() for f in facing)
-    return _unit_vectors(Options(), vectors, side, viewer)[0]
+    return _unit_vectors(NoOptions(), vectors, side, viewer)[0]
 
 
 def portable(
-    options: Options, vectors: Tensor, side: Tensor | None, viewer: Tensor | None
+    options: NoOptions, vectors: Tensor, side: Tensor | None, viewer: Tensor | None
 ) -> tuple[Tensor]:
     unit = formulas.unit(Vector(*vectors.unbind(-1)))
     if side is not None and viewer is not None:
-        unit = formulas.turned_to(unit, Vector(*side.unbind(-1)), Vector(*viewer.unbind(-1)))
+        unit = formulas.face_forward(unit, Vector(*side.unbind(-1)), Vector(*viewer.unbind(-1)))
     return (torch.stack(unit, -1),)
 
 
-_unit_vectors = Op("unit_vectors", Options, portable, f"{__name__}_kernels")
+_unit_vectors = Op("unit_vectors", NoOptions, portable, f"{__name__}_kernels")

@@ -36,7 +36,7 @@ def unit_vjp(vector: Vector, grad: Vector) -> Vector:
     return times(minus(grad, times(direction, inner(direction, grad))), _inverse_length(vector))
 
 
-def turned_to(vector: Vector, side: Vector, viewer: Vector) -> Vector:
+def face_forward(vector: Vector, side: Vector, viewer: Vector) -> Vector:
     """`vector`, reversed where `side` points away from `viewer`. It is its own vjp."""
     return times(vector, xp.where(inner(side, viewer) < 0, -1.0, xp.ones_like(vector.x)))
 

@@ -1,18 +1,13 @@
 """Reflection of one light."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.shading import formulas
 from rastergrad.ops.shading.formulas import Incidence
-
-
-class Options(NamedTuple):
-    pass
 
 
 def blinn_phong(
@@ -34,13 +29,13 @@ def blinn_phong(
         checks.geometry(where, name, values, (*pixels, 1), ()).expand(*pixels, 1)
         for name, values in (("specular", specular), ("shininess", shininess))
     ]
-    return _blinn_phong(Options(), color, *directions, *gloss)[0]
+    return _blinn_phong(NoOptions(), color, *directions, *gloss)[0]
 
 
-def portable(options: Options, color: Tensor, *others: Tensor) -> tuple[Tensor]:
+def portable(options: NoOptions, color: Tensor, *others: Tensor) -> tuple[Tensor]:
     normal, to_camera, to_light = (Vector(*vectors.split(1, -1)) for vectors in others[:3])
     gloss, lit = formulas.reflection(Incidence(normal, to_camera, to_light, *others[3:]))
     return ((color + gloss) * lit,)
 
 
-_blinn_phong = Op("blinn_phong", Options, portable, f"{__name__}_kernels")
+_blinn_phong = Op("blinn_phong", NoOptions, portable, f"{__name__}_kernels")

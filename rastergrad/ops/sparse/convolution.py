@@ -16,6 +16,7 @@ from rastergrad.ops.sparse.tensor import SparseConvTensor
 
 class Options(NamedTuple):
     outputs: int
+    tf32: bool
 
 
 def sparse_conv(
@@ -42,8 +43,13 @@ def sparse_conv(
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, wiring: Wiring) -> Tensor:
     """`sparse_conv` on checked tensors: [M, Ci] to [`wiring.outputs`, Co]."""
     plans = *wiring.forward, *(wiring.backward or (None, None, None))
-    (result,) = _convolve(Options(wiring.outputs), features, weight.flatten(0, -3), bias, *plans)
+    options = Options(wiring.outputs, features.dtype == torch.float32 and _allows_tf32())
+    (result,) = _convolve(options, features, weight.flatten(0, -3), bias, *plans)
     return result
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def portable(

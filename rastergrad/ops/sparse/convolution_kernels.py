@@ -4,7 +4,6 @@ A tile of results sums over the offsets that it uses, so features and their grad
 atomics. The weight's gradient sums over the tiles that use its offset.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,96 +12,93 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
-from rastergrad.ops.runtime.launch import Pointer, blocks, kernel, power_of_two
-from rastergrad.ops.runtime.op import Tensors
+from rastergrad.ops.runtime.definition import Backward, Tensors
+from rastergrad.ops.runtime.launch import ON_ROCM, Pointer, blocks, kernel, power_of_two
 from rastergrad.ops.sparse.convolution import Options
 from rastergrad.ops.sparse.plans import Plan
 
 # A program of the weight's gradient takes this many tiles, and loads this many bytes at a time.
-# With their stages, both kernels then fit the 99 KiB of shared memory that most GPUs have.
+# With their stages, both kernels then fit the 99 KiB of shared memory that most of NVIDIA's GPUs
+# have. AMD's have 64 KiB.
 SPAN_TILES, STEP_BYTES = 32, 32768
-PRODUCT_LAUNCH = {"num_warps": 4, "num_stages": 5}
-WEIGHT_LAUNCH = {"num_warps": 4, "num_stages": 3}
+PRODUCT_STAGES, WEIGHT_STAGES = (2, 2) if ON_ROCM else (5, 3)
 
 
 class Matrix(NamedTuple):
     """The shape of one offset's weights, the block that a program holds, and `tl.dot`'s mode."""
 
-    inputs: int
-    outputs: int
-    input_block: int
-    output_block: int
+    inputs: tl.constexpr
+    outputs: tl.constexpr
+    input_block: tl.constexpr
+    output_block: tl.constexpr
     precision: str
 
 
-def _matrix(inputs: int, outputs: int, dtype: torch.dtype, deepest: int) -> Matrix:
+class Tiling(NamedTuple):
+    plan: Plan
+    offsets: int
+    tiles: int
+    rows: tl.constexpr  # in a tile
+
+
+def _matrix(options: Options, weight: Tensor, dtype: torch.dtype, deepest: int) -> Matrix:
     """`deepest` is the largest input block in half precision."""
-    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    (_, inputs, outputs), tf32 = weight.shape, options.tf32 and not ON_ROCM  # few of AMD's have it
     shrink = dtype.itemsize // 2
     input_block = min(max(power_of_two(inputs), 16), deepest // shrink)
     output_block = min(max(power_of_two(outputs), 16), 128 // shrink)
     return Matrix(inputs, outputs, input_block, output_block, "tf32" if tf32 else "ieee")
 
 
-def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, count: int) -> Tensor:
-    weight = weight.to(rows.dtype).contiguous()
-    (offsets, inputs, outputs), (tiles, tile_rows) = weight.shape, plan.results.shape
-    result, matrix = rows.new_empty(count, outputs), _matrix(inputs, outputs, rows.dtype, 64)
-    _gathered_product(
-        tiles * blocks(outputs, matrix.output_block),
-        *(result, rows, weight, bias, *plan, tiles, offsets),
-        MATRIX=matrix,
-        ROWS=tile_rows,
-        OFFSETS=max(power_of_two(offsets), 32),
-        **PRODUCT_LAUNCH,
-    )
+def _multiply(
+    options: Options, rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan
+) -> Tensor:
+    weight, tiling = weight.to(rows.dtype).contiguous(), Tiling(plan, *plan.sources.shape)
+    matrix = _matrix(options, weight, rows.dtype, 64)
+    result = rows.new_empty(options.outputs, matrix.outputs)
+    programs = tiling.tiles * blocks(matrix.outputs, matrix.output_block)
+    lanes = max(power_of_two(tiling.offsets), 32)
+    _product(programs, result, rows, weight, bias, tiling, matrix, lanes, num_stages=PRODUCT_STAGES)
     return result
 
 
 def forward(
     options: Options, features: Tensor, weight: Tensor, bias: Tensor | None, *plans: Tensor
 ) -> Tensors:
-    return (_multiply(features, weight, bias, Plan(*plans[:3]), options.outputs),)
+    return (_multiply(options, features, weight, bias, Plan(*plans[:3])),)
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Any],
-    kept: Tensors,
-    grads: Sequence[Tensor],
-) -> Tensors:
-    (features, weight, bias), grad = inputs[:3], grads[0]
-    plan, reverse = Plan(*inputs[3:6]), Plan(*inputs[6:])
+def backward(options: Options, call: Backward) -> Tensors:
+    (features, weight, bias, *plans), (grad,) = call.inputs, call.grads
+    plan, reverse = Plan(*plans[:3]), Plan(*plans[3:])
+    features_needed, weight_needed, bias_needed, *_ = call.needed
     grad_features = grad_weight = grad_bias = None
-    if needed[0]:
-        matrices, reverse = (weight.flip(0), plan) if inputs[6] is None else (weight, reverse)
-        grad_features = _multiply(grad, matrices.mT, None, reverse, features.shape[0])
-    if needed[1]:
-        grad_weight = _weight_gradient(features, grad, weight, plan).to(weight.dtype)
-    if needed[2]:
+    if features_needed:
+        matrices, reverse = (weight.flip(0), plan) if reverse.results is None else (weight, reverse)
+        back = options._replace(outputs=features.shape[0])
+        grad_features = _multiply(back, grad, matrices.mT, None, reverse)
+    if weight_needed:
+        grad_weight = _weight_gradient(options, features, grad, weight, plan).to(weight.dtype)
+    if bias_needed:
         grad_bias = grad.sum(0, dtype=torch.float32).to(bias.dtype)
     return grad_features, grad_weight, grad_bias
 
 
-def _weight_gradient(features: Tensor, grad: Tensor, weight: Tensor, plan: Plan) -> Tensor:
-    (offsets, inputs, outputs), (tiles, tile_rows) = weight.shape, plan.results.shape
-    matrix = _matrix(inputs, outputs, features.dtype, 128)
-    per_span = offsets * blocks(inputs, matrix.input_block) * blocks(outputs, matrix.output_block)
-    row_bytes = (matrix.input_block + matrix.output_block) * features.element_size()
-    (sums,) = launch_scatter(
-        _outer_products,
-        per_span * blocks(tiles, SPAN_TILES),
-        [weight],
-        *(features, grad, *plan, tiles, offsets),
-        MATRIX=matrix,
-        ROWS=tile_rows,
-        STEP=min(tile_rows, STEP_BYTES // power_of_two(row_bytes)),
-        SPAN=SPAN_TILES,
-        **WEIGHT_LAUNCH,
+def _weight_gradient(
+    options: Options, features: Tensor, grad: Tensor, weight: Tensor, plan: Plan
+) -> Any:
+    tiling, matrix = (
+        Tiling(plan, *plan.sources.shape),
+        _matrix(options, weight, features.dtype, 128),
     )
-    assert sums is not None
-    return sums
+    parts = blocks(matrix.inputs, matrix.input_block) * blocks(matrix.outputs, matrix.output_block)
+    programs = tiling.offsets * parts * blocks(tiling.tiles, SPAN_TILES)
+    row_bytes = (matrix.input_block + matrix.output_block) * features.element_size()
+    step = min(tiling.rows, STEP_BYTES // power_of_two(row_bytes))
+    arguments = features, grad, tiling, matrix, step, SPAN_TILES
+    return launch_scatter(
+        _outer_products, programs, [weight], *arguments, num_stages=WEIGHT_STAGES
+    )[0]
 
 
 @triton.jit
@@ -136,32 +132,29 @@ def _load_block(
 
 
 @kernel
-def _gathered_product(
+def _product(
     result: Pointer,
     features: Pointer,
     weight: Pointer,
     bias: Pointer,
-    results: Pointer,
-    sources: Pointer,
-    used: Pointer,
-    tiles: tl.int32,
-    offsets: tl.int32,
-    MATRIX: tl.constexpr,
-    ROWS: tl.constexpr,
+    tiling: Tiling,
+    MATRIX: Matrix,
     OFFSETS: tl.constexpr,
 ) -> None:
+    results, sources, used = tiling.plan
+    tiles, offsets = tiling.tiles, tiling.offsets
     across: tl.constexpr = triton.cdiv(MATRIX.outputs, MATRIX.output_block)
     deep: tl.constexpr = triton.cdiv(MATRIX.inputs, MATRIX.input_block)
-    tile, place = (tl.program_id(0) // across).to(tl.int64), tl.arange(0, ROWS)
+    tile, place = (tl.program_id(0) // across).to(tl.int64), tl.arange(0, tiling.rows)
     output = tl.program_id(0) % across * MATRIX.output_block + tl.arange(0, MATRIX.output_block)
     every_offset = tl.arange(0, OFFSETS).to(tl.int64)
     ranks, count = _ranks(used + every_offset * tiles + tile, every_offset < offsets)
 
-    total = tl.zeros([ROWS, MATRIX.output_block], tl.float32)
+    total = tl.zeros([tiling.rows, MATRIX.output_block], tl.float32)
     for step in range(count * deep):
         offset = _nth(ranks, step // deep)
         input = step % deep * MATRIX.input_block + tl.arange(0, MATRIX.input_block)
-        source = tl.load(sources + (offset.to(tl.int64) * tiles + tile) * ROWS + place)
+        source = tl.load(sources + (offset.to(tl.int64) * tiles + tile) * tiling.rows + place)
         rows = _load_block(features, source, source >= 0, input, MATRIX.inputs)
         matrix = _load_block(
             weight, offset * MATRIX.inputs + input, input < MATRIX.inputs, output, MATRIX.outputs
@@ -170,7 +163,7 @@ def _gathered_product(
 
     if bias is not None:
         total += tl.load(bias + output, output < MATRIX.outputs).to(tl.float32)[None, :]
-    row = tl.load(results + tile * ROWS + place)
+    row = tl.load(results + tile * tiling.rows + place)
     cells, mask = _cells(row, row >= 0, output, MATRIX.outputs)
     tl.store(result + cells, total.to(result.dtype.element_ty), mask)
 
@@ -180,19 +173,16 @@ def _outer_products(
     grad_weight: Pointer,
     features: Pointer,
     grad: Pointer,
-    results: Pointer,
-    sources: Pointer,
-    used: Pointer,
-    tiles: tl.int32,
-    offsets: tl.int32,
-    MATRIX: tl.constexpr,
-    ROWS: tl.constexpr,
+    tiling: Tiling,
+    MATRIX: Matrix,
     STEP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    results, sources, used = tiling.plan
+    tiles, offsets = tiling.tiles, tiling.offsets
     across: tl.constexpr = triton.cdiv(MATRIX.outputs, MATRIX.output_block)
     deep: tl.constexpr = triton.cdiv(MATRIX.inputs, MATRIX.input_block)
-    steps_per_tile: tl.constexpr = ROWS // STEP
+    steps_per_tile: tl.constexpr = tiling.rows // STEP
     # Programs that read the same rows run side by side, and so share them in the cache.
     block, job = tl.program_id(0) % (across * deep), tl.program_id(0) // (across * deep)
     offset, first_tile = (job % offsets).to(tl.int64), job // offsets * SPAN
@@ -200,12 +190,12 @@ def _outer_products(
     output = block % across * MATRIX.output_block + tl.arange(0, MATRIX.output_block)
     span = first_tile + tl.arange(0, SPAN)
     ranks, count = _ranks(used + offset * tiles + span, span < tiles)
-    sources += offset * tiles * ROWS
+    sources += offset * tiles * tiling.rows
 
     total = tl.zeros([MATRIX.input_block, MATRIX.output_block], tl.float32)
     for step in range(count * steps_per_tile):
         tile = first_tile + _nth(ranks, step // steps_per_tile)
-        place = tile * ROWS + step % steps_per_tile * STEP + tl.arange(0, STEP)
+        place = tile * tiling.rows + step % steps_per_tile * STEP + tl.arange(0, STEP)
         source, result = tl.load(sources + place), tl.load(results + place)
         rows = _load_block(features, source, source >= 0, input, MATRIX.inputs)
         upstream = _load_block(grad, result, source >= 0, output, MATRIX.outputs)

@@ -1,15 +1,10 @@
 """Finds each site's neighbours among the sites' sorted keys."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
-
-
-class Options(NamedTuple):
-    pass
 
 
 def find_neighbours(
@@ -18,10 +13,10 @@ def find_neighbours(
     shifts: Tensor,  # [Q] int64
 ) -> Tensor:  # [Q, M] int32
     """For each shift and row, the row whose key is greater by that shift; -1 if there is none."""
-    return _find(Options(), keys, rows, shifts)[0]
+    return _find(NoOptions(), keys, rows, shifts)[0]
 
 
-def portable(options: Options, keys: Tensor, rows: Tensor, shifts: Tensor) -> tuple[Tensor]:
+def portable(options: NoOptions, keys: Tensor, rows: Tensor, shifts: Tensor) -> tuple[Tensor]:
     table = rows.new_empty(len(shifts), len(keys))
     for neighbours, shift in zip(table, shifts, strict=True):
         wanted = keys + shift
@@ -30,4 +25,4 @@ def portable(options: Options, keys: Tensor, rows: Tensor, shifts: Tensor) -> tu
     return (table,)
 
 
-_find = Op("find_neighbours", Options, portable, f"{__name__}_kernels")
+_find = Op("find_neighbours", NoOptions, portable, f"{__name__}_kernels")

@@ -3,29 +3,22 @@
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.runtime.definition import NoOptions, Tensors
 from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
-from rastergrad.ops.runtime.op import Tensors
-from rastergrad.ops.sparse.search import Options
 
-BLOCK = 512
+BLOCK = tl.constexpr(512)
 
 
-def forward(options: Options, keys: Tensor, rows: Tensor, shifts: Tensor) -> Tensors:
+def forward(options: NoOptions, keys: Tensor, rows: Tensor, shifts: Tensor) -> Tensors:
     count, offsets = keys.shape[0], shifts.shape[0]
     table = rows.new_empty(offsets, count)
-    _search(blocks(count, BLOCK) * offsets, table, keys, rows, shifts, count, offsets, BLOCK=BLOCK)
+    _search(blocks(count, BLOCK.value) * offsets, table, keys, rows, shifts, count, offsets)
     return (table,)
 
 
 @kernel
 def _search(
-    table: Pointer,
-    keys: Pointer,
-    rows: Pointer,
-    shifts: Pointer,
-    count: tl.int32,
-    offsets: tl.int32,
-    BLOCK: tl.constexpr,
+    table: Pointer, keys: Pointer, rows: Pointer, shifts: Pointer, count: int, offsets: int
 ) -> None:
     """A bisection. Lanes hold consecutive keys, so they mostly take one path through memory."""
     offset = tl.program_id(0) % offsets

@@ -47,7 +47,7 @@ def voxelize(
     """
     where = "voxelize"
     positions = checks.geometry(where, "positions", positions, ("P", 2), ("P", 3), ("P", 4))
-    count, axes = positions.shape
+    count = len(positions)
     checks.floating(where, "features", features, (count, "C"))
     checks.choice(where, "mode", mode, Spread)
     if not 0 < voxel_size < math.inf:
@@ -57,17 +57,24 @@ def voxelize(
     checks.integer(where, "batch", batch, (count,))
 
     cells, weights = _touched_cells(positions / voxel_size, mode)
-    cells = torch.cat([batch[:, None, None].expand(-1, cells.shape[1], 1), cells.double()], 2)
-    corners = cells.flatten(0, 1) if count else cells.new_zeros(1, 1 + axes)
-    low, high = torch.stack([corners.amin(0), corners.amax(0)]).tolist()
+    corners, clouds = (
+        t.flatten(0, 1) if count else t.new_zeros(1, t.shape[2])
+        for t in (cells, batch[:, None, None])
+    )
+    (low, high), (first_cloud, last_cloud) = (
+        torch.stack(t.aminmax(dim=0)).tolist() for t in (corners, clouds)
+    )
     if not all(map(math.isfinite, low + high)):
-        raise ValueError(f"{where}: positions must be finite, got from {low[1:]} to {high[1:]}")
-    if low[0] < 0:
-        raise ValueError(f"{where}: batch must be at least 0, got {int(low[0])}")
-    low[0] = 0
-    extents = [int(last - first) + 1 for first, last in zip(low, high, strict=True)]
+        raise ValueError(f"{where}: positions must be finite, got from {low} to {high}")
+    if first_cloud[0] < 0:
+        raise ValueError(f"{where}: batch must be at least 0, got {first_cloud[0]}")
+    extents = [
+        int(last - first) + 1 for first, last in zip([0, *low], last_cloud + high, strict=True)
+    ]
     check_extents(where, extents)
-    sites, rows = sites_from_keys(keys_of((cells - cells.new_tensor(low)).long(), extents), extents)
+    cells = cells.long() - cells.new_tensor(low).long()
+    cells = torch.cat([batch[:, None, None].expand(-1, cells.shape[1], 1), cells], 2)
+    sites, rows = sites_from_keys(keys_of(cells, extents), extents)
 
     def summed(values: Tensor) -> Tensor:  # [P, K, C] -> [M, C]
         zeros = values.new_zeros(len(sites), values.shape[2])
@@ -76,7 +83,7 @@ def voxelize(
     mass = summed(weights[..., None])
     means = summed(weights[..., None] * features[:, None]) / mass.where(mass > 0, 1)
     voxels = SparseConvTensor.on_sites(means.to(features.dtype), sites)
-    return Voxelization(voxels, positions.new_tensor(low[1:]) * voxel_size, rows, weights)
+    return Voxelization(voxels, positions.new_tensor(low) * voxel_size, rows, weights)
 
 
 def _touched_cells(scaled: Tensor, mode: Spread) -> tuple[Tensor, Tensor]:  # [P, K, n], [P, K]

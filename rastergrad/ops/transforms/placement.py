@@ -1,19 +1,14 @@
 """The points of any number of objects, each moved by its own pose."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
-from rastergrad.ops.transforms.rotations import Quaternion, turned
-
-
-class Options(NamedTuple):
-    pass
+from rastergrad.ops.transforms.rotations import Quaternion, rotated
 
 
 @shortcut
@@ -36,11 +31,11 @@ def place_points(
     if owners is not None:
         checks.integer(where, "owners", owners, (points.shape[-2],))
         checks.index_range_on_cpu(where, "owners", owners, rotations.shape[0])
-    return _place_points(Options(), points, rotations, translations, scales, owners)[0]
+    return _place_points(NoOptions(), points, rotations, translations, scales, owners)[0]
 
 
 def portable(
-    options: Options,
+    options: NoOptions,
     points: Tensor,
     rotations: Tensor,
     translations: Tensor,
@@ -53,8 +48,8 @@ def portable(
     real, x, y, z = poses[:, :4].unbind(1)
     finite = points.isfinite().all(-1, keepdim=True)
     point = Vector(*points.where(finite, 0.0).unbind(-1))
-    moved = torch.stack(turned(Quaternion(real, Vector(x, y, z)), point), -1)
+    moved = torch.stack(rotated(Quaternion(real, Vector(x, y, z)), point), -1)
     return (torch.where(finite, moved * poses[:, 7:] + poses[:, 4:7], torch.nan),)
 
 
-_place_points = Op("place_points", Options, portable, f"{__name__}_kernels")
+_place_points = Op("place_points", NoOptions, portable, f"{__name__}_kernels")

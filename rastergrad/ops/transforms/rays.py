@@ -7,7 +7,8 @@ from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.transforms.lenses import Lens, inverse_columns, ray
 

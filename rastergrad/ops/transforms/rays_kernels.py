@@ -6,21 +6,18 @@ from torch import Tensor
 
 from rastergrad.ops.blocks.row_blocks import block_programs, own_block, store_vector
 from rastergrad.ops.formulas.vectors import Vector
-from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel
-from rastergrad.ops.runtime.op import Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.transforms.lenses import Frustum
 from rastergrad.ops.transforms.rays import Options
-from rastergrad.ops.transforms.transform_kernels import lenses, load_lens
+from rastergrad.ops.transforms.transform_kernels import Cameras, cameras_of, lenses, load_lens
 
 
 def forward(options: Options, matrices: Tensor, focal: Tensor, center: Tensor) -> Tensors:
     batch, (height, width, perspective) = matrices.shape[0], options
     directions, steps = matrices.new_empty(batch, height, width, 3), matrices.new_empty(batch, 3, 2)
-    _rays(
-        block_programs(batch, height * width),
-        *(directions, steps, matrices, focal, center),
-        *(batch_stride(focal), batch_stride(center), height, width),
-        PERSPECTIVE=perspective,
-    )
+    cameras = cameras_of(matrices, focal, center, Frustum(height, width, 0.0), perspective)
+    _rays(block_programs(batch, height * width), directions, steps, cameras)
     return directions, steps
 
 
@@ -30,23 +27,13 @@ def _load_row(row: Pointer) -> Vector:
 
 
 @kernel
-def _rays(
-    directions: Pointer,
-    steps: Pointer,
-    matrices: Pointer,
-    focal: Pointer,
-    center: Pointer,
-    focal_stride: tl.int32,
-    center_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    PERSPECTIVE: tl.constexpr,
-) -> None:
+def _rays(directions: Pointer, steps: Pointer, cameras: Cameras) -> None:
+    height, width, _ = cameras.frustum
     view, index, row, exists = own_block(height * width)
-    matrix = matrices + view * 16
+    matrix = cameras.matrices + view * 16
     axes = lenses.inverse_columns(_load_row(matrix), _load_row(matrix + 4), _load_row(matrix + 8))
-    lens = load_lens(focal + view * focal_stride, center + view * center_stride)
-    direction, across, down = lenses.ray(*axes, lens, index // width, index % width, PERSPECTIVE)
+    lens, y, x = load_lens(cameras, view), index // width, index % width
+    direction, across, down = lenses.ray(*axes, lens, y, x, cameras.perspective)
     store_vector(directions, row, direction, exists)
     if tl.min(index) == 0:
         for axis in tl.static_range(3):

@@ -1,4 +1,4 @@
-"""Formulas that turn a point by a quaternion of any length."""
+"""Formulas that rotate a point by a quaternion of any length."""
 
 from typing import NamedTuple
 
@@ -20,12 +20,12 @@ def _parts(q: Quaternion, point: Vector) -> tuple[Vector, Vector, Tensor]:
     return sideways, change, 2 * safe_inverse(q.real * q.real + inner(q.imaginary, q.imaginary))
 
 
-def turned(q: Quaternion, point: Vector) -> Vector:
+def rotated(q: Quaternion, point: Vector) -> Vector:
     _, change, factor = _parts(q, point)
     return plus(point, times(change, factor))
 
 
-def turned_vjp(q: Quaternion, point: Vector, grad: Vector) -> tuple[Quaternion, Vector]:
+def rotated_vjp(q: Quaternion, point: Vector, grad: Vector) -> tuple[Quaternion, Vector]:
     sideways, change, factor = _parts(q, point)
     grad_change, through_length = times(grad, factor), -factor * factor * inner(grad, change)
     grad_sideways = plus(times(grad_change, q.real), cross(grad_change, q.imaginary))

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.formulas import xp
 from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.portable.rows import add_rows, take
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import boundaries
 from rastergrad.ops.triangles.coverage import Corner
@@ -20,7 +22,7 @@ from rastergrad.ops.triangles.visibility import checked_triangles, corner_rows
 
 
 class Options(NamedTuple):
-    pass
+    bounded: bool  # a pixel whose neighbours' shares add up to more than 1 divides them by that sum
 
 
 @shortcut
@@ -36,7 +38,19 @@ def antialias(
     Differentiable in `color`, and through those edges in `clip`. A silhouette is an edge with one
     face, or with two of which one folds behind. Faces join by index, so split vertices make false
     silhouettes; surfaces that cut each other, and faces that cover no pixel, make none.
+    The result stays within the range of the colours that are blended.
     """
+    return checked_antialias(Options(bounded=True), color, clip, faces, fragments, opposite)
+
+
+def checked_antialias(
+    options: Options,
+    color: Tensor,
+    clip: Tensor,
+    faces: Tensor,
+    fragments: Fragments | PackedFragments,
+    opposite: Tensor | None,
+) -> Tensor:
     where = "antialias"
     checks.integer(where, "faces", faces, ("F", 3))
     if opposite is None:
@@ -50,7 +64,7 @@ def antialias(
         depth = checks.geometry(where, "fragments.depth", fragments.depth, pixels).detach()
     checks.floating(where, "color", color, (*pixels, "C"))
     checks.shape(where, "clip", clip, (pixels[0], "V", 4), (1, "V", 4))
-    return _antialias(Options(), color, clip, faces, opposite, face, depth)[0]
+    return _antialias(options, color, clip, faces, opposite, face, depth)[0]
 
 
 def portable(
@@ -85,9 +99,12 @@ def portable(
     counted = found[:, 1].nonzero()[:, 0]
     (own, other, _), amount = take(pairs, counted), take(found[:, 0], counted)
     rows = color.flatten(0, 2).to(torch.promote_types(color.dtype, clip.dtype))
-    change = amount[:, None] * (take(rows, own) - take(rows, other))
-    blended = add_rows(rows.clone(), other.where(amount > 0, own), change)
+    taker = other.where(amount > 0, own)
+    if options.bounded:
+        totals = add_rows(amount.new_zeros(len(rows)), taker, amount.abs())
+        amount = amount / xp.maximum(take(totals, taker), 1.0)
+    blended = add_rows(rows.clone(), taker, amount[:, None] * (take(rows, own) - take(rows, other)))
     return (blended.view(color.shape),)
 
 
-_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=1)
+_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=3)

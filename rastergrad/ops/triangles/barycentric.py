@@ -107,6 +107,13 @@ def blend(a: Tensor, b: Tensor, c: Tensor, first: Tensor, second: Tensor) -> Ten
     return c + (first * (a - c) + second * (b - c))
 
 
+def weighted(
+    a: Tensor, b: Tensor, c: Tensor, first: Tensor, second: Tensor, third: Tensor
+) -> Tensor:
+    """`blend` under weights that need not add up to 1."""
+    return a * first + b * second + c * third
+
+
 def interpolate(a: Tensor, b: Tensor, c: Tensor, first: Varying, second: Varying) -> Varying:
     """An attribute with the values a, b and c at the corners."""
     to_a, to_b = a - c, b - c

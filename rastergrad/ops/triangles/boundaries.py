@@ -6,13 +6,7 @@ from torch import Tensor
 
 from rastergrad.ops.formulas import xp
 from rastergrad.ops.formulas.varying import Varying, add, safe_inverse, scale
-from rastergrad.ops.triangles.barycentric import (
-    Pixel,
-    barycentrics,
-    edges,
-    edges_vjp,
-    interpolate,
-)
+from rastergrad.ops.triangles.barycentric import Pixel, barycentrics, edges, edges_vjp, interpolate
 from rastergrad.ops.triangles.coverage import Corner
 
 INFINITY = float("inf")

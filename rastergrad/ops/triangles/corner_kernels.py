@@ -6,24 +6,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import elect, merge_neighbours, pool, scatter_rows
-from rastergrad.ops.blocks.tiles import load_rows, stack4, unstack4
+from rastergrad.ops.blocks.scatter import aggregate, elect, merge_neighbours, scatter_rows
+from rastergrad.ops.blocks.tiles import Tile, load_rows, stack4, unstack4
+from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.launch import Pointer, batch_stride
+from rastergrad.ops.triangles import barycentric as barycentric_formulas
+from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.coverage import Corner
+
+barycentric = for_triton(barycentric_formulas)
 
 
 class Indexed(NamedTuple):
-    """An index buffer [1 or B, F, 3] into values [1 or B, V, C]. Strides are 0 where shared."""
+    """A table [1 or B, V, C] and its index buffer [1 or B, F, 3]. Strides are 0 where shared."""
 
+    table: Pointer
     faces: Pointer
-    face_count: tl.tensor
-    face_stride: tl.tensor
-    value_count: tl.tensor
-    value_stride: tl.tensor
+    face_count: int
+    face_stride: int
+    row_count: int
+    row_stride: int
+
+
+def indexed(table: Tensor, faces: Tensor) -> Indexed:
+    return Indexed(
+        table, faces, faces.shape[1], batch_stride(faces), table.shape[1], batch_stride(table)
+    )
 
 
 class Rows(NamedTuple):
-    """Each lane's face, and the rows of the flattened values at its corners."""
+    """Each lane's face, and the rows of the flattened table at its corners."""
 
     face: tl.tensor
     a: tl.tensor
@@ -32,25 +44,17 @@ class Rows(NamedTuple):
     valid: tl.tensor
 
 
-def indexed_sizes(values: Tensor, faces: Tensor) -> tuple[int, int, int, int]:
-    """The scalars of `Indexed`, for a kernel's arguments."""
-    return faces.shape[1], batch_stride(faces), values.shape[1], batch_stride(values)
-
-
 @triton.jit
-def corner_rows(indexed: Indexed, view: tl.tensor, face: tl.tensor) -> Rows:
+def corner_rows(mesh: Indexed, view: tl.tensor, face: tl.tensor) -> Rows:
     """The rows for each lane's `face`, which is negative where there is none."""
-    mask = (face >= 0) & (face < indexed.face_count)
-    at = indexed.faces + (view * indexed.face_stride + face) * 3
-    a, b, c = (
-        tl.load(at, mask, other=0),
-        tl.load(at + 1, mask, other=0),
-        tl.load(at + 2, mask, other=0),
-    )
-    in_range = ((a | b | c) >= 0) & (tl.maximum(tl.maximum(a, b), c) < indexed.value_count)
+    mask = (face >= 0) & (face < mesh.face_count)
+    at = mesh.faces + (view * mesh.face_stride + face) * 3
+    a, b = tl.load(at, mask, other=0), tl.load(at + 1, mask, other=0)
+    c = tl.load(at + 2, mask, other=0)
+    in_range = ((a | b | c) >= 0) & (tl.maximum(tl.maximum(a, b), c) < mesh.row_count)
     valid = mask & in_range
     tl.device_assert(valid | (face < 0), "a face, or one of its indices, is out of range")
-    first = view * indexed.value_stride
+    first = view * mesh.row_stride
     return Rows(face, first + a, first + b, first + c, valid)
 
 
@@ -64,27 +68,34 @@ def load_face(image: Pointer, pixel: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_corners(
-    values: Pointer, rows: Rows, CHANNELS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return (
-        load_rows(values, rows.a, rows.valid, CHANNELS),
-        load_rows(values, rows.b, rows.valid, CHANNELS),
-        load_rows(values, rows.c, rows.valid, CHANNELS),
-    )
+def pixel_centre(tile: Tile) -> Pixel:
+    like = tl.zeros(tile.row.shape, tl.float32)
+    return barycentric.pixel_at(tile.row, tile.column, tile.height, tile.width, like)  # type: ignore[no-any-return]
 
 
 @triton.jit
-def load_clip(clip: Pointer, rows: Rows) -> tuple[Corner, Corner, Corner]:
-    a, b, c = load_corners(clip, rows, 4)
+def load_corners(mesh: Indexed, rows: Rows, CHANNELS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    a = load_rows(mesh.table, rows.a, rows.valid, CHANNELS)
+    b = load_rows(mesh.table, rows.b, rows.valid, CHANNELS)
+    return a, b, load_rows(mesh.table, rows.c, rows.valid, CHANNELS)
+
+
+@triton.jit
+def load_clip(mesh: Indexed, rows: Rows) -> tuple[Corner, Corner, Corner]:
+    a, b, c = load_corners(mesh, rows, 4)
     return Corner(*unstack4(a)), Corner(*unstack4(b)), Corner(*unstack4(c))
 
 
 @triton.jit
-def _pooled(face: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, ...]:
+def _aggregated(face: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, ...]:
     """The rows with those of the tile's last face added up, and the lanes that are left."""
-    crowd = elect((face >= 0) & (face == tl.max(face)))
-    return pool(a, crowd), pool(b, crowd), pool(c, crowd), (face >= 0) & ~crowd.relieved
+    group = elect((face >= 0) & (face == tl.max(face)))
+    return (
+        aggregate(a, group),
+        aggregate(b, group),
+        aggregate(c, group),
+        (face >= 0) & ~group.followers,
+    )
 
 
 @triton.jit
@@ -95,7 +106,7 @@ def scatter_corners(
     face = tl.where(rows.valid, rows.face, -1)
     # Wide rows spread over the warp, which parts neighbouring pixels, and they make tiles small.
     if a.shape[1] > 4 or a.shape[0] < 32 or tl.min(face) == tl.max(face):
-        a, b, c, mask = _pooled(face, a, b, c)
+        a, b, c, mask = _aggregated(face, a, b, c)
     else:
         for step in tl.static_range(4):  # across, down, across and down a patch of 4×4 pixels
             _, a = merge_neighbours(face, a, 1 << (step // 2 + step % 2 * 3))

@@ -47,7 +47,7 @@ class Edge(NamedTuple):
     end: Tensor
 
 
-class Outline(NamedTuple):
+class Edges(NamedTuple):
     ab: Edge
     bc: Edge
     ca: Edge
@@ -174,12 +174,12 @@ def _edge(p: Corner, q: Corner) -> tuple[Edge, Tensor]:
     return Edge(x - ON_EDGE, y, slope, start, end), drift
 
 
-def outline(a: Corner, b: Corner, c: Corner) -> Outline:
+def edges_of(a: Corner, b: Corner, c: Corner) -> Edges:
     a, b, c = _snapped(a), _snapped(b), _snapped(c)
     ab, ab_drift = _edge(a, b)
     bc, bc_drift = _edge(b, c)
     ca, ca_drift = _edge(c, a)
-    return Outline(ab, bc, ca, xp.where(ab_drift + bc_drift + ca_drift > 0, INFINITY, -INFINITY))
+    return Edges(ab, bc, ca, xp.where(ab_drift + bc_drift + ca_drift > 0, INFINITY, -INFINITY))
 
 
 def _cross(edge: Edge, row: Tensor, descending: Tensor, rising: Tensor) -> tuple[Tensor, Tensor]:
@@ -192,7 +192,7 @@ def _cross(edge: Edge, row: Tensor, descending: Tensor, rising: Tensor) -> tuple
     )
 
 
-def row_span(edges: Outline, row: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def row_span(edges: Edges, row: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """The columns of `row` that are covered, as a range, and whether by the triangle's back."""
     y = xp.to_float(row, edges.ab.y)
     descending, rising = _cross(edges.ab, y, edges.open_side, edges.open_side)
@@ -243,3 +243,13 @@ def depth_on(line: DepthLine, column: Tensor) -> Tensor:
 
 def depth_at(plane: DepthPlane, row: Tensor, column: Tensor) -> Tensor:
     return depth_on(depth_line(plane, row), column)
+
+
+def is_behind(depth: Tensor, face: Tensor, near: Tensor, near_face: Tensor, tie: str) -> Tensor:
+    """Whether a fragment at `near` or beyond would lose to the one that was peeled off there."""
+    return (depth > near) | (face > near_face if tie == "first" else face < near_face)
+
+
+def is_culled(back: Tensor, sign: Tensor) -> Tensor:
+    """A positive `sign` drops backs, and a negative one fronts."""
+    return (back & (sign > 0)) | (~back & (sign < 0))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.formulas.clip_space import centred
 from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.portable.rows import spread, take
@@ -17,7 +18,9 @@ from rastergrad.ops.triangles.rasterization import corner_rows_at
 
 
 class Options(NamedTuple):
-    pass
+    # DRTK's layout: weights and image have their channels first, the three weights need not add up
+    # to 1, and an empty pixel holds its own x and y by turns. It has no derivatives.
+    planar: bool = False
 
 
 @shortcut
@@ -59,7 +62,7 @@ def _checked_call(
     values: Tensor,
     faces: Tensor,
     fragments: Fragments | PackedFragments,
-    slopes: Tensor | None,
+    derivatives: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
     face = checked_faces(where, fragments, faces.shape[-2])
@@ -67,11 +70,11 @@ def _checked_call(
     if isinstance(fragments, Fragments):
         name = "fragments.barycentrics"
         weights = checks.geometry(where, name, fragments.barycentrics, (*pixels, 2))
-    if slopes is not None:
-        slopes = checks.geometry(where, "fragments.derivatives", slopes, (*pixels, 2, 2))
+    if derivatives is not None:
+        derivatives = checks.geometry(where, "fragments.derivatives", derivatives, (*pixels, 2, 2))
     values, faces = checked_attribute(where, ("values", "faces"), values, faces, pixels[0])
-    image, derivatives = _interpolate(Options(), values, faces, face, weights, slopes)
-    return image, derivatives
+    image, change = interpolate_op(Options(), values, faces, face, weights, derivatives)
+    return image, change
 
 
 def portable(
@@ -80,32 +83,47 @@ def portable(
     faces: Tensor,
     face: Tensor,
     weights: Tensor | None,  # None if they are packed in `face`
-    slopes: Tensor | None,
+    derivatives: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     if weights is None:
         face, weights, _ = unpack(face)
+    elif options.planar:
+        weights = weights.movedim(1, -1)
     values = values.to(torch.promote_types(values.dtype, weights.dtype))
     covered = (face.flatten() >= 0).nonzero()[:, 0]
     face = face.contiguous()
 
-    def blend(part: slice, table: Tensor, weights: Tensor, slopes: Tensor | None) -> Tensor:
+    def blend(part: slice, table: Tensor, weights: Tensor, derivatives: Tensor | None) -> Tensor:
         """[N, C, 1 or 3]"""
         index = covered[part]
         a, b, c = (take(table, rows).T for rows in corner_rows_at(faces, face, index, values))
-        first, second = take(weights, index).T
-        if slopes is None:
+        first, second, *third = take(weights, index).T
+        if options.planar:
+            return barycentric.weighted(a, b, c, first, second, *third).T[..., None]
+        if derivatives is None:
             return barycentric.blend(a, b, c, first, second).T[..., None]
-        change = take(slopes, index).T
+        change = take(derivatives, index).T
         result = barycentric.interpolate(
             a, b, c, Varying(first, *change[:2]), Varying(second, *change[2:])
         )
         return torch.stack(result).permute(2, 1, 0)
 
-    slope_rows = None if slopes is None else slopes.reshape(-1, 4)
+    flat_derivatives = None if derivatives is None else derivatives.reshape(-1, 4)
     parts = even_slices(len(covered), 4 * chunk_size(face) // max(values.shape[2], 4))
-    found = map_chunks(blend, parts, values.flatten(0, 1), weights.flatten(0, 2), slope_rows)
-    derivatives = None if slopes is None else spread(found[..., 1:], covered, face)
-    return spread(found[..., 0], covered, face), derivatives
+    found = map_chunks(blend, parts, values.flatten(0, 1), weights.flatten(0, 2), flat_derivatives)
+    image = spread(found[..., 0], covered, face)
+    if options.planar:
+        return _planes(image, face), None
+    return image, None if derivatives is None else spread(found[..., 1:], covered, face)
 
 
-_interpolate = Op("interpolate", Options, portable, f"{__name__}_kernels")
+def _planes(image: Tensor, face: Tensor) -> Tensor:  # [B, H, W, C] -> [B, C, H, W]
+    row, column, channel = (
+        torch.arange(n, device=image.device, dtype=image.dtype) for n in image.shape[1:]
+    )
+    x, y = centred(column, len(column))[:, None], centred(row, len(row))[:, None, None]
+    image = image.where(face[..., None] >= 0, torch.where(channel % 2 == 0, x, y))
+    return image.movedim(-1, 1).contiguous()
+
+
+interpolate_op = Op("interpolate", Options, portable, f"{__name__}_kernels")

@@ -1,8 +1,5 @@
 """Area vectors on CUDA: a lane for each face."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,8 +16,8 @@ from rastergrad.ops.blocks.tiles import stack4
 from rastergrad.ops.formulas import vectors as vector_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel
-from rastergrad.ops.runtime.op import Tensors
 from rastergrad.ops.triangles import areas as area_formulas
 from rastergrad.ops.triangles.corner_kernels import Indexed, Rows, corner_rows
 from rastergrad.ops.triangles.normals import Options
@@ -28,46 +25,30 @@ from rastergrad.ops.triangles.normals import Options
 areas, vectors = for_triton(area_formulas), for_triton(vector_formulas)
 
 
+def _mesh(vertices: Tensor, faces: Tensor) -> tuple[int, Indexed]:
+    """The number of programs, and a mesh whose views share their faces."""
+    face_count, count = faces.shape[0], vertices.shape[-2]
+    programs = block_programs(vertices.shape[0] if vertices.dim() == 3 else 1, face_count)
+    return programs, Indexed(vertices, faces, face_count, 0, count, count)
+
+
 def forward(options: Options, vertices: Tensor, faces: Tensor) -> Tensors:
-    programs, arguments = _layout(vertices, faces)
-
-    def launch(result: Tensor) -> None:
-        _area_vectors(programs, result, *arguments, AT_VERTICES=options.at_vertices)
-
-    if options.at_vertices:
-        return tuple(ordered_sums(launch, [vertices]))  # a forward result must repeat to the bit
-    launch(result := vertices.new_empty(*vertices.shape[:-2], faces.shape[0], 3))
+    programs, mesh = _mesh(vertices, faces)
+    if options.at_vertices:  # a forward result must repeat to the bit
+        return tuple(ordered_sums(lambda sums: _areas(programs, sums, mesh, options), [vertices]))
+    result = vertices.new_empty(*vertices.shape[:-2], faces.shape[0], 3)
+    _areas(programs, result, mesh, options)
     return (result,)
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Tensors,
-) -> Tensors:
-    programs, arguments = _layout(*inputs)
-    return launch_scatter(
-        _area_vectors_backward,
-        programs,
-        inputs[:1],
-        *(grads[0], *arguments),
-        AT_VERTICES=options.at_vertices,
-    )
-
-
-def _layout(vertices: Tensor, faces: Tensor) -> tuple[int, tuple[Any, ...]]:
-    programs = block_programs(vertices.shape[0] if vertices.dim() == 3 else 1, faces.shape[0])
-    return programs, (vertices, faces, faces.shape[0], vertices.shape[-2])
+def backward(options: Options, call: Backward) -> Tensors:
+    programs, mesh = _mesh(*call.inputs)
+    return launch_scatter(_areas_backward, programs, [mesh.table], *call.grads, mesh, options)
 
 
 @triton.jit
-def _own_faces(
-    vertices: Pointer, faces: Pointer, face_count: tl.tensor, vertex_count: tl.tensor
-) -> tuple[Block, Rows, Vector, Vector, Vector]:
-    block = own_block(face_count)
-    mesh = Indexed(faces, face_count, face_count * 0, vertex_count, vertex_count)
+def _own_faces(mesh: Indexed) -> tuple[Block, Rows, Vector, Vector, Vector]:
+    block, vertices = own_block(mesh.face_count), mesh.table
     rows = corner_rows(mesh, block.view, tl.where(block.exists, block.index, -1))
     a, b = load_vector(vertices, rows.a, rows.valid), load_vector(vertices, rows.b, rows.valid)
     return block, rows, a, b, load_vector(vertices, rows.c, rows.valid)
@@ -81,34 +62,21 @@ def _add_to_corners(target: Pointer, rows: Rows, a: Vector, b: Vector, c: Vector
 
 
 @kernel
-def _area_vectors(
-    result: Pointer,
-    vertices: Pointer,
-    faces: Pointer,
-    face_count: tl.int32,
-    vertex_count: tl.int32,
-    AT_VERTICES: tl.constexpr,
-) -> None:
-    block, rows, a, b, c = _own_faces(vertices, faces, face_count, vertex_count)
+def _areas(result: Pointer, mesh: Indexed, options: Options) -> None:
+    block, rows, a, b, c = _own_faces(mesh)
     area = areas.area_vector(a, b, c)
-    if AT_VERTICES:
+    if options.at_vertices:
         _add_to_corners(result, rows, area, area, area)
     else:
         store_vector(result, block.row, area, block.exists)
 
 
 @kernel
-def _area_vectors_backward(
-    grad_vertices: Pointer,
-    grad_result: Pointer,
-    vertices: Pointer,
-    faces: Pointer,
-    face_count: tl.int32,
-    vertex_count: tl.int32,
-    AT_VERTICES: tl.constexpr,
+def _areas_backward(
+    grad_vertices: Pointer, grad_result: Pointer, mesh: Indexed, options: Options
 ) -> None:
-    block, rows, a, b, c = _own_faces(vertices, faces, face_count, vertex_count)
-    if AT_VERTICES:
+    block, rows, a, b, c = _own_faces(mesh)
+    if options.at_vertices:
         grad = load_vector(grad_result, rows.a, rows.valid)
         grad = vectors.plus(grad, load_vector(grad_result, rows.b, rows.valid))
         grad = vectors.plus(grad, load_vector(grad_result, rows.c, rows.valid))

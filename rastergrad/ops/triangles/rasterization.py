@@ -30,7 +30,7 @@ def rasterize(
     *,
     near: float | Tensor = -1.0,  # or [B, H, W]
     far: float | Tensor = 1.0,  # or [B, H, W]
-    cull: Cull | Tensor = "none",  # or [F] bool
+    cull: Cull | Tensor = "none",  # or [F] bool, or signs [B, F] or [B, 1]
     tie: Tie = "first",
     near_face: Tensor | None = None,  # like `near`
     derivatives: bool = False,
@@ -39,8 +39,9 @@ def rasterize(
 
     Only z/w from `near` to `far`, both included, is drawn; per-pixel bounds narrow [-1, 1]. A
     face's front is the side on which its corners run counter-clockwise, with row 0 on top; a
-    tensor for `cull` marks the faces whose backs are not drawn. `tie` says which face wins at equal
-    depth. Faces with a corner that is not finite are not drawn.
+    tensor for `cull` marks the faces whose backs are not drawn, or with negative signs, as a mirror
+    needs, those whose fronts are not. `tie` says which face wins at equal depth. Faces with a
+    corner that is not finite are not drawn.
 
     To peel a layer off, pass its depth as `near` and its faces as `near_face`: at exactly that
     depth, only faces that lose the tie to it are drawn.
@@ -72,13 +73,14 @@ def rasterize_packed(
         raise ValueError(
             f"{where}: a float32 image can number {MAX_PACKED_FACES} faces, got {faces.shape[-2]}"
         )
-    _, image, depth, slopes = _rasterize(Options(options, derivatives, packed=True), *geometry)
-    return PackedFragments(image, slopes), depth
+    _, image, depth, change = _rasterize(Options(options, derivatives, packed=True), *geometry)
+    return PackedFragments(image, change), depth
 
 
-def portable(options: Options, *geometry: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    clip, faces = geometry[:2]
-    face, depth = visibility.find_visible(options.visibility, Geometry(*geometry))
+def portable(options: Options, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    geometry = Geometry(*inputs)
+    clip, faces = geometry.clip, geometry.faces
+    face, depth = visibility.find_visible(options.visibility, geometry)
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
     def surface(part: slice, clip: Tensor) -> Tensor:
@@ -89,17 +91,17 @@ def portable(options: Options, *geometry: Any) -> tuple[Tensor, Tensor, Tensor, 
         if a.z.requires_grad:
             # The value is the one that was compared, so that it can serve as an exact bound.
             z = xp.with_gradient_of(z, barycentric.depth(a, b, c, first, second))
-        slopes = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
-        return torch.stack([first.value, second.value, z, *slopes]).T
+        derivatives = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
+        return torch.stack([first.value, second.value, z, *derivatives]).T
 
     found = map_chunks(surface, even_slices(len(covered), chunk_size(clip)), clip)
-    weights, z, slopes = found.tensor_split([2, 3], 1)
+    weights, z, derivatives = found.tensor_split([2, 3], 1)
     weights = spread(weights, covered, face)
     return (
         face,
         pack(face, weights, depth) if options.packed else weights,
         depth.flatten().scatter(0, covered, z[:, 0]).view_as(face) if z.requires_grad else depth,
-        spread(slopes.unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
+        spread(derivatives.unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
     )
 
 

@@ -1,143 +1,93 @@
 """Triangle rasterization on CUDA."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from rastergrad.ops.blocks.scatter import launch_scatter
 from rastergrad.ops.blocks.tiles import (
+    Tiles,
     any_lane,
     load_or,
     load_pair,
-    pixel_tile,
+    own_tile,
     stack4,
     store_pair,
     store_rows,
-    tiling,
+    tiles_over,
 )
-from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel
-from rastergrad.ops.runtime.op import Tensors
-from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
+    barycentric,
     corner_rows,
-    indexed_sizes,
+    indexed,
     load_clip,
     load_face,
+    pixel_centre,
     scatter_clip,
 )
+from rastergrad.ops.triangles.fragments import Fragments
 from rastergrad.ops.triangles.rasterization import Options
 from rastergrad.ops.triangles.visibility import Geometry
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 
-barycentric = for_triton(barycentric_formulas)
 
-
-def forward(options: Options, *geometry: Any) -> Tensors:
-    seen, (clip, faces) = options.visibility, geometry[:2]
-    shape = seen.batch, seen.height, seen.width
-    keys = find_visible(seen, Geometry(*geometry))
+def forward(options: Options, *inputs: Any) -> Tensors:
+    geometry, shape = Geometry(*inputs), options.visibility.shape
+    clip, keys = geometry.clip, find_visible(options.visibility, geometry)
     face, depth = clip.new_empty(shape, dtype=torch.int32), clip.new_empty(shape)
     packed = clip.new_empty(*shape, 4) if options.packed else None
-    slopes = clip.new_empty(*shape, 2, 2) if options.derivatives else None
-    programs, tile = tiling(*shape, per_lane=2)
-    _resolve(
-        programs,
-        *(face, keys, packed, depth, slopes, clip, faces),
-        *(*indexed_sizes(clip, faces), seen.height, seen.width),
-        TIE=seen.tie,
-        **tile,
-    )
-    return face, keys if packed is None else packed, depth, slopes
+    derivatives = clip.new_empty(*shape, 2, 2) if options.derivatives else None
+    out, mesh = Fragments(face, packed, depth, derivatives), indexed(clip, geometry.faces)  # type: ignore[arg-type]
+    _resolve(tiles_over(shape, per_lane=2), out, keys, mesh, options.visibility.tie)
+    return face, keys if packed is None else packed, depth, derivatives
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    grads: Tensors,
-) -> Tensors:
-    (clip, faces, *_), (face,) = inputs, kept
-    programs, tile = tiling(*face.shape)
-    return launch_scatter(
-        _resolve_backward,
-        programs,
-        [clip],
-        *(*grads[1:], face, clip, faces),
-        *(*indexed_sizes(clip, faces), *face.shape[1:]),
-        WEIGHT_CHANNELS=4 if options.packed else 2,
-        **tile,
-    )
+def backward(options: Options, call: Backward) -> Tensors:
+    (clip, faces, *_), (face,) = call.inputs, call.kept
+    tiles, grad, mesh = tiles_over(face.shape), Fragments(*call.grads), indexed(clip, faces)
+    return launch_scatter(_resolve_backward, tiles, [clip], grad, face, mesh, options.packed)
 
 
 @kernel
-def _resolve(
-    out_face: Pointer,
-    keys: Pointer,  # which turn into barycentrics, unless those are packed
-    out_packed: Pointer,
-    out_depth: Pointer,
-    out_slopes: Pointer,
-    clip: Pointer,
-    faces: Pointer,
-    face_count: tl.int32,
-    face_stride: tl.int32,
-    vertex_count: tl.int32,
-    vertex_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    TIE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    tile = pixel_tile(height, width, TILE)
+def _resolve(tiles: Tiles, out: Fragments, keys: Pointer, mesh: Indexed, TIE: tl.constexpr) -> None:
+    """`out.barycentrics` is the packed image. Without that, barycentrics take the keys' place."""
+    tile = own_tile(tiles)
     face, depth = read_visible(keys, tile, TIE)
-    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
     # Empty pixels read corners of zeros, whose barycentrics are zero.
-    a, b, c = load_clip(clip, corner_rows(mesh, tile.view, face))
-    pixel = barycentric.pixel_at(tile.row, tile.column, height, width, depth)
-    first, second = barycentric.barycentrics(a, b, c, pixel)
-    tl.store(out_face + tile.index, face, tile.inside)
-    tl.store(out_depth + tile.index, depth, tile.inside)
-    store_pair(None, out_slopes, tile, first, second, 2)
-    if out_packed is None:
+    a, b, c = load_clip(mesh, corner_rows(mesh, tile.view, face))
+    first, second = barycentric.barycentrics(a, b, c, pixel_centre(tile))
+    tl.store(out.face + tile.index, face, tile.inside)
+    tl.store(out.depth + tile.index, depth, tile.inside)
+    store_pair(None, out.derivatives, tile, first, second, 2)
+    if out.barycentrics is None:
         # The key of an empty pixel already reads as two zeros.
         store_rows(keys, tile.index, tl.join(first.value, second.value), face >= 0, 2)
     else:
         number = (face + 1).to(tl.float32)
         packed = stack4(first.value, second.value, tl.where(face >= 0, depth, 0.0), number)
-        store_rows(out_packed, tile.index, packed, tile.inside, 4)
+        store_rows(out.barycentrics, tile.index, packed, tile.inside, 4)
 
 
 @kernel
 def _resolve_backward(
+    tiles: Tiles,
     grad_clip: Pointer,
-    grad_weights: Pointer,
-    grad_depth: Pointer,
-    grad_slopes: Pointer,
+    grad: Fragments,
     face_image: Pointer,
-    clip: Pointer,
-    faces: Pointer,
-    face_count: tl.int32,
-    face_stride: tl.int32,
-    vertex_count: tl.int32,
-    vertex_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    WEIGHT_CHANNELS: tl.constexpr,
-    TILE: tl.constexpr,
+    mesh: Indexed,
+    PACKED: tl.constexpr,
 ) -> None:
-    tile = pixel_tile(height, width, TILE)
+    tile = own_tile(tiles)
     face = load_face(face_image, tile.index, tile.inside)
     if any_lane(face >= 0):
-        mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
         rows = corner_rows(mesh, tile.view, face)
-        a, b, c = load_clip(clip, rows)
-        pixel = barycentric.pixel_at(tile.row, tile.column, height, width, a.x)
-        first, second = load_pair(grad_weights, grad_slopes, tile, rows.valid, WEIGHT_CHANNELS)
-        grad_z = load_or(grad_depth, tile.index, rows.valid, 0.0)
-        corners = barycentric.surface_vjp(a, b, c, pixel, first, second, grad_z)
+        a, b, c = load_clip(mesh, rows)
+        channels: tl.constexpr = 4 if PACKED else 2
+        first, second = load_pair(grad.barycentrics, grad.derivatives, tile, rows.valid, channels)
+        grad_z = load_or(grad.depth, tile.index, rows.valid, 0.0)
+        corners = barycentric.surface_vjp(a, b, c, pixel_centre(tile), first, second, grad_z)
         scatter_clip(grad_clip, rows, *corners)

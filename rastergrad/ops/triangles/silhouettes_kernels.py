@@ -1,7 +1,7 @@
 """Gradients through visibility, on CUDA. Each pixel sums what its four boundaries ask of it."""
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,56 +11,59 @@ from rastergrad.ops.blocks.copy_kernels import copied
 from rastergrad.ops.blocks.scatter import scatter_sums
 from rastergrad.ops.blocks.tiles import (
     Tile,
+    Tiles,
     any_lane,
     neighbours,
-    pixel_tile,
+    own_tile,
     stack4,
     store_planes,
-    tiling,
+    tiles_over,
 )
 from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel, register_limit
-from rastergrad.ops.runtime.op import Tensors
-from rastergrad.ops.triangles import barycentric as barycentric_formulas
 from rastergrad.ops.triangles import boundaries as boundary_formulas
 from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     corner_rows,
-    indexed_sizes,
+    indexed,
     load_clip,
     load_face,
     only_where,
+    pixel_centre,
     scatter_clip,
 )
 from rastergrad.ops.triangles.silhouettes import Options
 
-barycentric, boundaries = for_triton(barycentric_formulas), for_triton(boundary_formulas)
+boundaries = for_triton(boundary_formulas)
 
 FIRST_IMAGE = 4  # among the inputs
+
+
+class Layer(NamedTuple):
+    image: Pointer
+    grad_image: Pointer
+    channels: int
+    face_image: Pointer
+    in_front: Pointer
 
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
     return tuple(copied(image) for image in inputs[FIRST_IMAGE:])
 
 
-def backward(
-    options: Options,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    kept: Tensors,
-    grads: Tensors,
-) -> Tensors:
-    clip, faces, face, in_front, *images = inputs
+def backward(options: Options, call: Backward) -> Tensors:
+    clip, faces, face, in_front, *images = call.inputs
 
     def launch(grad_clip: Tensor | None) -> None:
-        for image, grad in zip(images, grads, strict=True):
+        for image, grad in zip(images, call.grads, strict=True):
             add_boundary_gradients(
                 options, grad_clip, None, grad, image, face, in_front, clip, faces
             )
 
-    (grad_clip,) = scatter_sums(launch, [clip if needed[0] else None])
-    return grad_clip, None, None, None, *grads
+    (grad_clip,) = scatter_sums(launch, [clip if call.needed[0] else None])
+    return grad_clip, None, None, None, *call.grads
 
 
 def add_boundary_gradients(
@@ -77,16 +80,11 @@ def add_boundary_gradients(
     """Under DRTK's rules the image and its gradient have their channels first."""
     if grad is None or (grad_clip is None and grad_positions is None):
         return
-    batch, height, width = face.shape
     channels = grad.shape[1] if options.drtk else math.prod(grad.shape[3:])
-    programs, tile = tiling(batch, height, width)
+    layer = Layer(image, grad, channels, face, in_front)
+    tiles, mesh = tiles_over(face.shape), indexed(clip, faces)
     _boundary_gradients(
-        programs,
-        *(grad_clip, grad_positions, grad, image, face, in_front, clip, faces),
-        *(*indexed_sizes(clip, faces), height, width, channels, options.limit),
-        DRTK=options.drtk,
-        **tile,
-        **register_limit(64),
+        tiles, grad_clip, grad_positions, layer, mesh, options, **register_limit(64)
     )
 
 
@@ -102,16 +100,15 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pull(
-    image: Pointer,
-    grad_image: Pointer,
+    layer: Layer,
     own: Tile,
     other: Tile,
     paired: tl.tensor,
     alone: tl.tensor,
-    channels: tl.tensor,
     PLANAR: tl.constexpr,
 ) -> tl.tensor:
     """The loss's gradient for a boundary that moves towards the other pixel."""
+    image, grad_image, channels, _, _ = layer
     if PLANAR:
         stride = own.height.to(tl.int64) * own.width
         here = own.index + own.view * (channels - 1) * stride
@@ -141,55 +138,44 @@ def _has_boundary(face_image: Pointer, face: tl.tensor, tile: Tile) -> tl.tensor
 
 @kernel
 def _boundary_gradients(
+    tiles: Tiles,
     grad_clip: Pointer,
     grad_positions: Pointer,
-    grad_image: Pointer,
-    image: Pointer,
-    face_image: Pointer,
-    in_front: Pointer,
-    clip: Pointer,
-    faces: Pointer,
-    face_count: tl.int32,
-    face_stride: tl.int32,
-    vertex_count: tl.int32,
-    vertex_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    channels: tl.int32,
-    limit: tl.float32,
-    DRTK: tl.constexpr,
-    TILE: tl.constexpr,
+    layer: Layer,
+    mesh: Indexed,
+    options: Options,
 ) -> None:
-    tile = pixel_tile(height, width, TILE)
+    tile, face_image, in_front = own_tile(tiles), layer.face_image, layer.in_front
     face = load_face(face_image, tile.index, tile.inside)
-    zero = tl.zeros([TILE.pixels], tl.float32)
+    zero = tl.zeros([tiles.pixels], tl.float32)
     grad_x, grad_y, grad_z = zero, zero, zero
     if _has_boundary(face_image, face, tile):
-        mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
         rows = corner_rows(mesh, tile.view, face)
-        a, b, c = load_clip(clip, rows)
-        pixel = barycentric.pixel_at(tile.row, tile.column, height, width, zero)
+        a, b, c = load_clip(mesh, rows)
+        pixel = pixel_centre(tile)
         triangle = boundaries.facet(a, b, c, pixel)
         for side in range(4):
             other, right, down = neighbours(tile, side)
             other_face = load_face(face_image, other.index, other.inside)
             paired = rows.valid & other.inside & (other_face != face)
-            if DRTK:
-                paired &= tl.where(side < 2, tile.row < height - 1, tile.column < width - 1)
+            if options.drtk:
+                paired &= tl.where(
+                    side < 2, tile.row < tile.height - 1, tile.column < tile.width - 1
+                )
             if in_front is not None:
                 here = tl.load(in_front + tile.index, paired, other=0.0)
                 there = tl.load(in_front + other.index, paired, other=0.0)
                 paired &= ~boundaries.peeled_at_neighbour(triangle.depth.value, here, there)
             other_rows = corner_rows(mesh, tile.view, tl.where(paired, other_face, -1))
-            p, q, r = load_clip(clip, other_rows)
+            p, q, r = load_clip(mesh, other_rows)
             step = Step(right.to(tl.float32), down.to(tl.float32))
             by_x, by_y, by_z = boundaries.boundary_motion(
-                triangle, boundaries.facet(p, q, r, pixel), other_face < 0, step, pixel, limit, DRTK
+                triangle, boundaries.facet(p, q, r, pixel), other_face < 0, step, pixel, *options
             )
             # Most boundaries lie between adjacent faces, and do not move.
             paired &= (by_x != 0) | (by_y != 0) | (by_z != 0)
             if any_lane(paired):
-                pull = _pull(image, grad_image, tile, other, paired, other_face < 0, channels, DRTK)
+                pull = _pull(layer, tile, other, paired, other_face < 0, options.drtk)
                 grad_x += tl.where(paired, pull * by_x, 0.0)
                 grad_y += tl.where(paired, pull * by_y, 0.0)
                 grad_z += tl.where(paired, pull * by_z, 0.0)

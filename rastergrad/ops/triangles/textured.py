@@ -1,6 +1,7 @@
 """The fused path: from triangles to a filtered texture in one op."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,14 +9,15 @@ from torch import Tensor
 from rastergrad.ops import checks
 from rastergrad.ops.formulas import linear_depth as formulas
 from rastergrad.ops.formulas.linear_depth import LinearDepth
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, rasterization, visibility
 from rastergrad.ops.triangles import silhouettes as visibility_gradients
-from rastergrad.ops.triangles.visibility import Cull, Tie, Visibility
+from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
 
 
 class TexturedImage(NamedTuple):
@@ -23,6 +25,20 @@ class TexturedImage(NamedTuple):
     alpha: Tensor  # [B, H, W, 1]; 1 where covered
     depth: Tensor  # [B, H, W] clip z/w, infinity where empty; or as `linear_depth` says
     face: Tensor  # [B, H, W] int32; -1 where empty
+
+
+class Inputs(NamedTuple):
+    """The op's tensors, which those of `Geometry` follow."""
+
+    texture: Tensor  # packed texels, if there is a table
+    table: Tensor | None
+    uv: Tensor
+    uv_faces: Tensor
+
+
+def split_inputs(inputs: Sequence[Any]) -> tuple[Inputs, Geometry]:
+    count = len(Inputs._fields)
+    return Inputs(*inputs[:count]), Geometry(*inputs[count:])
 
 
 class Options(NamedTuple):
@@ -66,7 +82,7 @@ def rasterize_textured(
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
     moves = clip.requires_grad or uv.requires_grad
     filtering, texture, table = lookup.checked_lookup(
-        where, texture, seen[:3], sampler, bias, moves
+        where, texture, seen.shape, sampler, bias, moves
     )
     unit = linear_depth or LinearDepth(0.0, False)
     options = Options(seen, filtering, unit, silhouettes and clip.requires_grad)
@@ -78,19 +94,13 @@ def rasterize_textured(
     return TexturedImage(color, alpha, depth if clip.requires_grad else depth.detach(), face)
 
 
-def portable(
-    options: Options,
-    texture: Tensor,  # packed texels, if there is a table
-    table: Tensor | None,
-    uv: Tensor,
-    uv_faces: Tensor,
-    *geometry: Tensor,
-) -> Tensors:
-    face, weights, depth, slopes = rasterization.portable(
+def portable(options: Options, *inputs: Tensor | None) -> Tensors:
+    (texture, table, uv, uv_faces), geometry = split_inputs(inputs)
+    face, weights, depth, derivatives = rasterization.portable(
         rasterization.Options(options.visibility, derivatives=True), *geometry
     )
     image_uv, uv_derivatives = interpolation.portable(
-        interpolation.Options(), uv, uv_faces, face, weights, slopes
+        interpolation.Options(), uv, uv_faces, face, weights, derivatives
     )
     covered = face >= 0
     (color,) = lookup.portable(
@@ -100,9 +110,9 @@ def portable(
     if options.linear_depth.scale:
         depth = formulas.linear_depth(depth, *options.linear_depth)
     if options.silhouettes and torch.is_grad_enabled():
-        (clip, faces), images = geometry[:2], (color, alpha, depth.where(covered, torch.inf))
+        images = color, alpha, depth.where(covered, torch.inf)
         color, alpha, hidden = visibility_gradients.portable(
-            visibility_gradients.Options(), clip, faces, face, None, *images
+            visibility_gradients.Options(), geometry.clip, geometry.faces, face, None, *images
         )
         depth = hidden.where(covered, depth)
     return color, alpha, depth, face

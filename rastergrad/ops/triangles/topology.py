@@ -1,18 +1,13 @@
 """How the faces of a mesh join."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 
 MAX_FACES = 2**28  # the kernels' table has six slots for each
-
-
-class Options(NamedTuple):
-    pass
 
 
 def opposite_vertices(faces: Tensor) -> Tensor:  # [F, 3] -> [F, 3] int32
@@ -25,10 +20,10 @@ def opposite_vertices(faces: Tensor) -> Tensor:  # [F, 3] -> [F, 3] int32
     checks.integer(where, "faces", faces, ("F", 3))
     if faces.shape[0] > MAX_FACES:
         raise ValueError(f"{where}: faces must be at most {MAX_FACES}, got {faces.shape[0]}")
-    return _opposite_vertices(Options(), faces)[0]
+    return _opposite_vertices(NoOptions(), faces)[0]
 
 
-def portable(options: Options, faces: Tensor) -> tuple[Tensor]:
+def portable(options: NoOptions, faces: Tensor) -> tuple[Tensor]:
     start, end = faces.roll(-1, 1).long(), faces.roll(1, 1).long()
     keys = (torch.minimum(start, end) << 32 | torch.maximum(start, end)).flatten()
     edge, corner = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=keys.device)
@@ -40,4 +35,4 @@ def portable(options: Options, faces: Tensor) -> tuple[Tensor]:
     return (far.int().where(first != last, -1).view(-1, 3),)
 
 
-_opposite_vertices = Op("opposite_vertices", Options, portable, f"{__name__}_kernels")
+_opposite_vertices = Op("opposite_vertices", NoOptions, portable, f"{__name__}_kernels")

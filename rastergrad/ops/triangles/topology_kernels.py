@@ -6,15 +6,14 @@ from torch import Tensor
 
 from rastergrad.ops.blocks.row_blocks import block_programs, own_rows
 from rastergrad.ops.blocks.tiles import any_lane
+from rastergrad.ops.runtime.definition import NoOptions, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel
-from rastergrad.ops.runtime.op import Tensors
-from rastergrad.ops.triangles.topology import Options
 
 # Slots start as zeros, so the least corner of an edge is kept with its bits inverted.
 ALL_BITS = tl.constexpr(2**31 - 1)
 
 
-def forward(options: Options, faces: Tensor) -> Tensors:
+def forward(options: NoOptions, faces: Tensor) -> Tensors:
     corners = faces.numel()
     slots = 2 * corners + 1
     # Each slot has an edge's two vertices, and its first and last corner.

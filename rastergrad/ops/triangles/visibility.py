@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ class Visibility(NamedTuple):
     cull: Cull
     tie: Tie
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.batch, self.height, self.width
+
 
 class Geometry(NamedTuple):
     """The tensors that every rasterizing op takes first."""
@@ -35,16 +39,20 @@ class Geometry(NamedTuple):
     faces: Tensor  # [1 or B, F, 3]
     near: Tensor | None = None  # [1 or B, H, W]
     far: Tensor | None = None  # [1 or B, H, W]
-    one_sided: Tensor | None = None  # [F] bool: the faces that `cull` applies to, if not all
+    cull_signs: Tensor | None = None  # [1 or B, 1 or F] for `is_culled`, in place of `cull`
     near_face: Tensor | None = None  # like `near`: at exactly that depth, only later faces show
 
 
 def checked_triangles(where: str, clip: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
     """`clip` [B, V, 4] in float32 at least, and `faces` as [B, F, 3]."""
     clip = checks.geometry(where, "clip", clip, ("B", "V", 4))
-    checks.integer(where, "faces", faces, ("F", 3), ("B", "F", 3))
-    checks.index_range_on_cpu(where, "faces", faces, clip.shape[1])
-    return clip, faces if faces.dim() == 3 else faces[None]
+    return clip, checked_index_buffer(where, "faces", faces, clip.shape[1])
+
+
+def checked_index_buffer(where: str, name: str, faces: Tensor, count: int) -> Tensor:  # [B, F, 3]
+    checks.integer(where, name, faces, ("F", 3), ("B", "F", 3))
+    checks.index_range_on_cpu(where, name, faces, count)
+    return faces if faces.dim() == 3 else faces[None]
 
 
 def checked_arguments(
@@ -66,15 +74,15 @@ def checked_arguments(
         if near_map is None:
             raise ValueError(f"{where}: near_face needs a tensor for near, got {near}")
         checks.integer(where, "near_face", near_face, near_map.shape)
-    one_sided = None
+    signs, count = None, faces.shape[1]
     if isinstance(cull, Tensor):
-        checks.shape(where, "cull", cull, (faces.shape[1],))
-        one_sided, cull = cull.bool(), "back"
+        checks.shape(where, "cull", cull, (count,), ("B", count), ("B", 1))
+        signs, cull = cull.bool()[None] if cull.dim() == 1 else cull.detach(), "back"
     checks.choice(where, "cull", cull, Cull)
     checks.choice(where, "tie", tie, Tie)
-    batch = checked_batch(where, faces, clip=clip, near=near_map, far=far_map)
+    batch = checked_batch(where, faces, clip=clip, near=near_map, far=far_map, cull=signs)
     options = Visibility(batch, height, width, near, far, cull, tie)
-    return options, Geometry(clip, faces, near_map, far_map, one_sided, near_face)
+    return options, Geometry(clip, faces, near_map, far_map, signs, near_face)
 
 
 def checked_batch(where: str, faces: Tensor, **others: Tensor | None) -> int:
@@ -101,8 +109,7 @@ def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Te
 @torch.no_grad()
 def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """The nearest face (-1 for none) and its z/w (infinity for none), each [B, H, W]."""
-    shape = options.batch, options.height, options.width
-    nearest_depth = geometry.clip.new_full((math.prod(shape),), math.inf)
+    nearest_depth = geometry.clip.new_full((math.prod(options.shape),), math.inf)
     nearest_face = torch.full_like(nearest_depth, -1, dtype=torch.int32)
     first_wins = options.tie == "first"
     for pixel, face, depth in _fragments(options, geometry):  # in order of face within a view
@@ -117,7 +124,7 @@ def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tenso
             "amin" if first_wins else "amax",
             include_self=False,
         )
-    return nearest_face.view(shape), nearest_depth.view(shape)
+    return nearest_face.view(options.shape), nearest_depth.view(options.shape)
 
 
 class _Spans(NamedTuple):
@@ -144,9 +151,8 @@ def _fragments(options: Visibility, geometry: Geometry) -> Iterator[tuple[Tensor
                 at = pixel % geometry.near.numel()
                 drawn &= depth >= geometry.near.take(at)
                 if geometry.near_face is not None:
-                    peeled = geometry.near_face.take(at)
-                    later = face > peeled if options.tie == "first" else face < peeled
-                    drawn &= later | (depth > geometry.near.take(at))
+                    near, near_face = geometry.near.take(at), geometry.near_face.take(at)
+                    drawn &= coverage.is_behind(depth, face, near, near_face, options.tie)
             if geometry.far is not None:
                 drawn &= depth <= geometry.far.take(pixel % geometry.far.numel())
             kept = slice(None) if drawn.all() else drawn.nonzero()[:, 0]
@@ -163,19 +169,20 @@ def _spans(options: Visibility, geometry: Geometry) -> Iterator[_Spans]:
         a, b, c = (take(corners, rows) for rows in corner_rows(faces, view, face, clip))
         box = coverage.bounding_box(a, b, c, height, width)
         shown = coverage.may_show(a, b, c, options.near, options.far) & (coverage.box_area(box) > 0)
-        outlines, planes = coverage.outline(a, b, c), coverage.depth_plane(a, b, c)
+        edges, planes = coverage.edges_of(a, b, c), coverage.depth_plane(a, b, c)
         row_counts = (box.bottom - box.top) * shown
         for triangles in slices(row_counts, budget):
             owner, place = expand_runs(row_counts[triangles])
             owner += triangles.start
             row, own_face = take(box.top, owner) + place, take(face, owner)
-            left, right, back = coverage.row_span(take(outlines, owner), row, width)
+            left, right, back = coverage.row_span(take(edges, owner), row, width)
             length = right - left
             if options.cull != "none":
-                culled = back if options.cull == "back" else ~back
-                if geometry.one_sided is not None:
-                    culled &= take(geometry.one_sided, own_face)
-                length *= ~culled
+                sign: Any = 1 if options.cull == "back" else -1
+                if geometry.cull_signs is not None:
+                    signs = geometry.cull_signs.expand(options.batch, face_count)
+                    sign = signs[take(view, owner), own_face]
+                length *= ~coverage.is_culled(back, sign)
             row_start = (take(view, owner) * height + row) * width
             depth = coverage.depth_line(take(planes, owner), row)
             yield _Spans(own_face, row_start, left, length, depth)

@@ -5,7 +5,7 @@ three sizes. A lane or a few walk a small one. The others go to a queue on the d
 a warp takes a large one whole, and many warps share a huge one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,7 +22,7 @@ from rastergrad.ops.runtime.launch import (
     multiprocessors,
 )
 from rastergrad.ops.triangles import coverage as coverage_formulas
-from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, indexed_sizes, load_clip
+from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, indexed, load_clip
 from rastergrad.ops.triangles.coverage import Box, Corner
 from rastergrad.ops.triangles.visibility import Geometry, Visibility
 
@@ -36,22 +36,41 @@ LEAST_HUGE_SHARES = tl.constexpr(64)
 PATCH_ROWS, PATCH_COLUMNS = tl.constexpr(4), tl.constexpr(8)
 
 
+class Canvas(NamedTuple):
+    """Where fragments go, and which of them may. See `Visibility` and `Geometry`."""
+
+    keys: Pointer
+    queue: Pointer  # large triangles from the front, huge ones from the back
+    batch: tl.int32
+    height: int
+    width: int
+    near: float
+    far: float
+    cull: tl.constexpr
+    tie: tl.constexpr
+    near_map: Pointer
+    far_map: Pointer
+    cull_signs: Pointer
+    near_face: Pointer
+    near_stride: int  # rows from one view to the next
+    far_stride: int
+    sign_view_stride: int
+    sign_face_stride: int
+
+
 class Walk(NamedTuple):
     """How a warp takes small triangles."""
 
-    rows: int  # lanes down each triangle
-    columns: int  # lanes across it
+    rows: tl.constexpr  # lanes down each triangle
+    columns: tl.constexpr  # lanes across it
+    per_program: int  # several warps' worth once the chip is full, as programs take time to start
 
 
-def choose_walk(batch: int, faces: int, pixels: int) -> tuple[Walk, int]:
-    """Triangles of a few pixels get a lane each; with fewer of them they are likely larger.
-
-    Also how many triangles a program takes: several warps' worth once the chip is full, since
-    programs cost time to start.
-    """
-    walk, rounds = (Walk(1, 1), 4) if 5 * faces >= pixels else (Walk(2, 2), 2)
-    at_once = WARP.value // (walk.rows * walk.columns)
-    return walk, at_once * (rounds if batch * faces > 4096 * at_once else 1)
+def choose_walk(batch: int, faces: int, pixels: int) -> Walk:
+    """Triangles of a few pixels get a lane each; with fewer of them they are likely larger."""
+    side, rounds = (1, 4) if 5 * faces >= pixels else (2, 2)
+    at_once = WARP.value // side**2
+    return Walk(side, side, at_once * (rounds if batch * faces > 4096 * at_once else 1))
 
 
 def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
@@ -59,26 +78,21 @@ def find_visible(options: Visibility, geometry: Geometry) -> Tensor:
 
     The keys are typed as float32 [B, H, W, 2], so that barycentrics can take their place.
     """
-    clip, faces, near, far, one_sided, near_face = geometry
+    clip, faces, near, far, signs, near_face = geometry
     batch, face_count = options.batch, faces.shape[1]
     pixels = options.height * options.width
     # The queue's two counters stand after the keys, so that one launch resets all.
-    keys = clip.new_zeros(batch * pixels * 2 + 4).resize_(batch, options.height, options.width, 2)
+    keys = clip.new_zeros(batch * pixels * 2 + 4).resize_(*options.shape, 2)
     if batch * face_count == 0:
         return keys
     queue = clip.new_empty(batch * face_count, dtype=torch.int32)
-    arguments: tuple[Any, ...] = (
-        *(keys, queue, clip, faces, near, far, one_sided, near_face),
-        *(batch, *indexed_sizes(clip, faces)),
-        *(options.height, options.width, options.near, options.far),
-        *(batch_stride(near), batch_stride(far)),
-    )
-    rules = {"CULL": options.cull, "TIE": options.tie, "num_warps": 1}
-    walk, per_program = choose_walk(batch, face_count, pixels)
-    _draw_small(
-        batch * blocks(face_count, per_program), *arguments, per_program, WALK=walk, **rules
-    )
-    _draw_queued(multiprocessors(clip.device) * (32 if clip.is_cuda else 2), *arguments, **rules)
+    sign_strides = batch_stride(signs), int(signs is not None and signs.shape[1] > 1)
+    strides = batch_stride(near), batch_stride(far), *sign_strides
+    canvas = Canvas(keys, queue, *options, near, far, signs, near_face, *strides)
+    mesh, walk = indexed(clip, faces), choose_walk(batch, face_count, pixels)
+    _draw_small(batch * blocks(face_count, walk.per_program), canvas, mesh, walk, num_warps=1)
+    programs = multiprocessors(clip.device) * (32 if clip.is_cuda else 2)
+    _draw_queued(programs, canvas, mesh, num_warps=1)
     return keys
 
 
@@ -108,20 +122,11 @@ def read_visible(keys: Pointer, tile: Tile, TIE: tl.constexpr) -> tuple[tl.tenso
     return tl.where(key == 0, -1, face), tl.where(key == 0, float("inf"), depth)
 
 
-class Canvas(NamedTuple):
-    """Where fragments go, and which of them may."""
+class Share(NamedTuple):
+    """A lane takes every `step`th item, from its `first` on."""
 
-    keys: Pointer
-    height: tl.tensor
-    width: tl.tensor
-    near: tl.tensor
-    far: tl.tensor
-    near_map: Pointer
-    far_map: Pointer
-    near_stride: tl.tensor  # rows from one view to the next
-    far_stride: tl.tensor
-    one_sided: Pointer
-    near_face: Pointer
+    first: tl.tensor
+    step: tl.tensor
 
 
 class Face(NamedTuple):
@@ -136,11 +141,9 @@ class Face(NamedTuple):
 
 
 @triton.jit
-def _load_face(
-    canvas: Canvas, clip: Pointer, mesh: Indexed, view: tl.tensor, face: tl.tensor
-) -> Face:
+def _load_face(canvas: Canvas, mesh: Indexed, view: tl.tensor, face: tl.tensor) -> Face:
     rows = corner_rows(mesh, view, face)
-    a, b, c = load_clip(clip, rows)
+    a, b, c = load_clip(mesh, rows)
     a = coverage.project(a, canvas.height, canvas.width)
     b = coverage.project(b, canvas.height, canvas.width)
     c = coverage.project(c, canvas.height, canvas.width)
@@ -168,34 +171,29 @@ def _draw(
     canvas: Canvas,
     face: Face,
     box: Box,
-    first_row: tl.tensor,
-    row_step: tl.tensor,
-    first_column: tl.tensor,
-    column_step: tl.tensor,
-    CULL: tl.constexpr,
-    TIE: tl.constexpr,
+    rows: Share,
+    columns: Share,
 ) -> None:
-    """Each lane draws every `column_step`th pixel of every `row_step`th row of its face."""
-    edges, plane = (
-        coverage.outline(face.a, face.b, face.c),
-        coverage.depth_plane(face.a, face.b, face.c),
-    )
-    rank = _tie_rank(face.index, TIE).to(tl.uint32).to(tl.uint64)
-    cullable = face.shown
-    if canvas.one_sided is not None:
-        cullable = tl.load(canvas.one_sided + face.index, face.shown, other=0) != 0
+    """Each lane draws its share of the columns in its share of its face's rows."""
+    edges = coverage.edges_of(face.a, face.b, face.c)
+    plane = coverage.depth_plane(face.a, face.b, face.c)
+    rank = _tie_rank(face.index, canvas.tie).to(tl.uint32).to(tl.uint64)
+    sign = 1.0 if canvas.cull == "back" else -1.0
+    if canvas.cull_signs is not None:
+        own = face.view * canvas.sign_view_stride + face.index * canvas.sign_face_stride
+        sign = tl.load(canvas.cull_signs + own, face.shown, other=0).to(tl.float32)
     keys = _as_keys(canvas.keys) + face.view * canvas.height * canvas.width
-    rows_left = tl.where(face.shown, box.bottom - box.top - first_row, 0)
-    for down in range(0, tl.max(rows_left), row_step):
-        row = box.top + first_row + down
+    rows_left = tl.where(face.shown, box.bottom - box.top - rows.first, 0)
+    for down in range(0, tl.max(rows_left), rows.step):
+        row = box.top + rows.first + down
         left, right, back = coverage.row_span(edges, row, canvas.width)
         wanted = down < rows_left
-        if CULL != "none":
-            wanted &= ~(cullable & (back if CULL == "back" else ~back))
-        columns_left = tl.where(wanted, right - left - first_column, 0)
-        pixel = (row * canvas.width + left + first_column).to(tl.int64)
-        column = (left + first_column).to(tl.float32)
-        for across in range(0, tl.max(columns_left), column_step):
+        if canvas.cull != "none":
+            wanted &= ~coverage.is_culled(back, sign)
+        columns_left = tl.where(wanted, right - left - columns.first, 0)
+        pixel = (row * canvas.width + left + columns.first).to(tl.int64)
+        column = (left + columns.first).to(tl.float32)
+        for across in range(0, tl.max(columns_left), columns.step):
             depth = coverage.depth_at(plane, row, column)
             drawn = (across < columns_left) & (depth >= canvas.near) & (depth <= canvas.far)
             if canvas.near_map is not None:
@@ -204,20 +202,19 @@ def _draw(
                 drawn &= depth >= bound
                 if canvas.near_face is not None:
                     peeled = tl.load(canvas.near_face + at, drawn, other=0)
-                    later = face.index > peeled if TIE == "first" else face.index < peeled
-                    drawn &= later | (depth > bound)
+                    drawn &= coverage.is_behind(depth, face.index, bound, peeled, canvas.tie)
             if canvas.far_map is not None:
                 bounds = canvas.far_map + face.view * canvas.far_stride * canvas.width
                 drawn &= depth <= tl.load(bounds + pixel, drawn, other=0.0)
             nearness = _nearness(depth.to(tl.int32, bitcast=True)).to(tl.uint32).to(tl.uint64)
             tl.atomic_max(keys + pixel, nearness << 32 | rank, drawn, sem="relaxed")
-            pixel, column = pixel + column_step, column + column_step
+            pixel, column = pixel + columns.step, column + columns.step
 
 
 @triton.jit
-def _counters(canvas: Canvas, batch: tl.tensor) -> Pointer:
+def _counters(canvas: Canvas) -> Pointer:
     """The numbers of large and of huge triangles in the queue."""
-    pixels = batch.to(tl.int64) * canvas.height * canvas.width
+    pixels = canvas.batch.to(tl.int64) * canvas.height * canvas.width
     return (canvas.keys + 2 * pixels).to(tl.pointer_type(tl.int32))
 
 
@@ -229,45 +226,17 @@ def _claim_slots(counter: Pointer, wanted: tl.tensor) -> tl.tensor:
 
 
 @exact_kernel
-def _draw_small(
-    keys: Pointer,
-    queue: Pointer,  # large triangles from the front, huge ones from the back
-    clip: Pointer,
-    faces: Pointer,
-    near_map: Pointer,
-    far_map: Pointer,
-    one_sided: Pointer,
-    near_face: Pointer,
-    batch: tl.int32,
-    face_count: tl.int32,
-    face_stride: tl.int32,
-    vertex_count: tl.int32,
-    vertex_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    near: tl.float32,
-    far: tl.float32,
-    near_stride: tl.int32,
-    far_stride: tl.int32,
-    per_program: tl.int32,
-    WALK: tl.constexpr,
-    CULL: tl.constexpr,
-    TIE: tl.constexpr,
-) -> None:
-    canvas = Canvas(
-        *(keys, height, width, near, far, near_map, far_map, near_stride, far_stride),
-        *(one_sided, near_face),
-    )
-    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    counters = _counters(canvas, batch)
-    team: tl.constexpr = WALK.rows * WALK.columns
+def _draw_small(canvas: Canvas, mesh: Indexed, walk: Walk) -> None:
+    team: tl.constexpr = walk.rows * walk.columns
+    queue, counters = canvas.queue, _counters(canvas)
+    batch, face_count, per_program = canvas.batch, mesh.face_count, walk.per_program
     programs_per_view = tl.cdiv(face_count, per_program)
     # Last view first: its keys were cleared last, and the first view's are read next.
     view = (batch - 1 - tl.program_id(0) // programs_per_view).to(tl.int64)
     lane = tl.arange(0, WARP)
     for first in range(0, per_program, WARP // team):
         index = tl.program_id(0) % programs_per_view * per_program + first + lane // team
-        face = _load_face(canvas, clip, mesh, view, tl.where(index < face_count, index, -1))
+        face = _load_face(canvas, mesh, view, tl.where(index < face_count, index, -1))
         front = coverage.in_front(face.a, face.b, face.c)
         box, area = _box(canvas, _assume_in_front(face, face.shown))
         small = front & (area <= LARGE_AREA)
@@ -283,43 +252,16 @@ def _draw_small(
                 last = queue + batch * face_count - 1
                 tl.store(last - _claim_slots(counters + 1, huge), entry, huge)
         walked = _assume_in_front(face, small & (area > 0))
-        down, across = lane % team // WALK.columns, lane % WALK.columns
-        _draw(canvas, walked, box, down, WALK.rows, across, WALK.columns, CULL, TIE)
+        down = lane % team // walk.columns
+        _draw(canvas, walked, box, Share(down, walk.rows), Share(lane % walk.columns, walk.columns))
 
 
 @exact_kernel
-def _draw_queued(
-    keys: Pointer,
-    queue: Pointer,
-    clip: Pointer,
-    faces: Pointer,
-    near_map: Pointer,
-    far_map: Pointer,
-    one_sided: Pointer,
-    near_face: Pointer,
-    batch: tl.int32,
-    face_count: tl.int32,
-    face_stride: tl.int32,
-    vertex_count: tl.int32,
-    vertex_stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    near: tl.float32,
-    far: tl.float32,
-    near_stride: tl.int32,
-    far_stride: tl.int32,
-    CULL: tl.constexpr,
-    TIE: tl.constexpr,
-) -> None:
-    canvas = Canvas(
-        *(keys, height, width, near, far, near_map, far_map, near_stride, far_stride),
-        *(one_sided, near_face),
-    )
-    mesh = Indexed(faces, face_count, face_stride, vertex_count, vertex_stride)
-    counters = _counters(canvas, batch)
+def _draw_queued(canvas: Canvas, mesh: Indexed) -> None:
+    counters, batch, face_count = _counters(canvas), canvas.batch, mesh.face_count
     large_count, huge_count = tl.load(counters).to(tl.int64), tl.load(counters + 1).to(tl.int64)
     shares = tl.maximum(tl.num_programs(0) // tl.maximum(huge_count, 1), LEAST_HUGE_SHARES)
-    shares = tl.minimum(shares, tl.cdiv(height, PATCH_ROWS))
+    shares = tl.minimum(shares, tl.cdiv(canvas.height, PATCH_ROWS))
     lane = tl.arange(0, WARP)
     # The shares of huge triangles come first, as they take longest.
     huge_jobs = huge_count * shares
@@ -327,13 +269,13 @@ def _draw_queued(
         huge = job < huge_jobs
         slot = tl.where(huge, batch * face_count - 1 - job // shares, job - huge_jobs)
         share, stride = tl.where(huge, job % shares, 0), tl.where(huge, shares, 1)
-        entry = tl.load(queue + slot)
+        entry = tl.load(canvas.queue + slot)
         index = tl.broadcast_to(entry % face_count, [WARP])
-        face = _load_face(canvas, clip, mesh, (entry // face_count).to(tl.int64), index)
+        face = _load_face(canvas, mesh, (entry // face_count).to(tl.int64), index)
         box, _ = _box(canvas, face)
         thickness = tl.max(coverage.mean_width(face.a, face.b, face.c, box))
         columns = tl.where(thickness < 6, 2, tl.where(thickness < 96, PATCH_COLUMNS, WARP))
         columns = tl.where(thickness < 1.5, 1, columns)
         rows = WARP // columns
-        down, row_step = share.to(tl.int32) * rows + lane // columns, stride.to(tl.int32) * rows
-        _draw(canvas, face, box, down, row_step, lane % columns, columns, CULL, TIE)
+        own_rows = Share(share.to(tl.int32) * rows + lane // columns, stride.to(tl.int32) * rows)
+        _draw(canvas, face, box, own_rows, Share(lane % columns, columns))

@@ -1,4 +1,7 @@
-"""DRTK's functions. Images are channels first, and pixel centres are at integers."""
+"""DRTK's functions. Images are channels first, and pixel centres are at integers.
+
+The ops in this folder have that layout, because transposing images would cost more than they do.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,12 +11,14 @@ import torch
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.compat.drtk import rasterization
+from rastergrad.compat.drtk.edges import with_edge_gradients
+from rastergrad.compat.drtk.mipmaps import sample_levels
+from rastergrad.compat.drtk.surfaces import render
+from rastergrad.compat.drtk.vertices import checked_with_faces
 from rastergrad.ops import checks
-from rastergrad.ops.planar import rasterization
-from rastergrad.ops.planar.edges import with_edge_gradients
-from rastergrad.ops.planar.interpolation import interpolate
-from rastergrad.ops.planar.mipmaps import sample_levels
-from rastergrad.ops.planar.surfaces import render
+from rastergrad.ops.runtime.shortcuts import shortcut
+from rastergrad.ops.triangles.interpolation import Options, interpolate_op
 
 __all__ = [
     "edge_grad_estimator",
@@ -41,6 +46,21 @@ def rasterize(
     return rasterization.rasterize(v, vi, (height, width))
 
 
+@shortcut
+def interpolate(
+    vert_attributes: Tensor,  # [N, V, C]
+    vi: Tensor,  # [F, 3] or [N, F, 3]
+    index_img: Tensor,  # [N, H, W] as rasterized
+    bary_img: Tensor,  # [N, 3, H, W]
+) -> Tensor:  # [N, C, H, W]
+    """Empty pixels hold their own place in [-1, 1]: x in even channels, and y in odd ones."""
+    where = "interpolate"
+    values, faces = checked_with_faces(where, "vert_attributes", vert_attributes, vi, index_img)
+    batch, height, width = index_img.shape
+    weights = checks.geometry(where, "bary_img", bary_img, (batch, 3, height, width))
+    return interpolate_op(Options(planar=True), values, faces, index_img, weights, None)[0]
+
+
 def screen_space_uv_derivative(
     v: Tensor,  # [N, V, 3] in world space
     vt: Tensor,  # [N, T, 2]
@@ -62,10 +82,8 @@ def screen_space_uv_derivative(
         raise ValueError(f"{where}: dist_mode must be None or 'pinhole', got {dist_mode!r}")
     in_camera = (camrot[:, None] * (v - campos[:, None])[:, :, None]).sum(-1)
     in_pixels = (focal[:, None] * in_camera[:, :, None, :2]).sum(-1)
-    corners, uv = (
-        torch.cat([in_pixels, in_camera[..., 2:]], -1)[:, vi],
-        vt[..., vti, :],
-    )  # [N, F, 3, *]
+    corners = torch.cat([in_pixels, in_camera[..., 2:]], -1)[:, vi]  # [N, F, 3, 3]
+    uv = vt[..., vti, :]
     # The inverse of the corners' matrix: how each weight, divided by depth, changes per pixel.
     following, sides = corners.roll(-1, 2), corners.roll(1, 2) - corners.roll(-1, 2)
     volume = (corners[:, :, 0] * torch.linalg.cross(sides[:, :, 0], sides[:, :, 1])).sum(-1)

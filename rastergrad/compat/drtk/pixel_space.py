@@ -1,19 +1,12 @@
 """Formulas from a vertex's column, row and depth to clip space. Pixel centres are integers."""
 
-from torch import Tensor
-
 from rastergrad.ops.formulas import xp
-from rastergrad.ops.formulas.clip_space import LARGEST
+from rastergrad.ops.formulas.clip_space import LARGEST, centred
 from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.triangles.coverage import Corner
 
 NEAR = 1e-8
 INFINITY = float("inf")
-
-
-def centred(position: Tensor, count: int) -> Tensor:
-    """From -1 at the start of the first of `count` pixels to 1 at the end of the last."""
-    return (position + 0.5) * (2 / count) - 1
 
 
 def flat(vertex: Vector, height: int, width: int) -> Corner:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
+from rastergrad.compat.drtk import pixel_space
+from rastergrad.compat.drtk.vertices import checked_with_faces, to_clip
 from rastergrad.ops import checks
-from rastergrad.ops.planar import interpolation, pixel_space
-from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
-from rastergrad.ops.triangles import silhouettes
+from rastergrad.ops.triangles import interpolation, silhouettes
 from rastergrad.ops.triangles.silhouettes import Options
 
 
@@ -39,9 +39,10 @@ def with_edge_gradients(
 def portable(
     options: Options, image: Tensor, positions: Tensor | None, *geometry: Tensor
 ) -> tuple[Tensor]:
-    vertices, faces, face, _ = geometry
+    vertices, faces, face, weights = geometry
     if positions is None:
-        (positions,) = interpolation.portable(interpolation.Options(), *geometry)
+        planar = interpolation.Options(planar=True)
+        positions, _ = interpolation.portable(planar, vertices, faces, face, weights, None)
     clip = to_clip(pixel_space.flat, vertices.detach(), *face.shape[1:])
     (result,) = silhouettes.portable(
         *(options, clip, faces, face, None, image.permute(0, 2, 3, 1)),

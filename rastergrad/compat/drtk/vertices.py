@@ -1,4 +1,4 @@
-"""What the planar ops share: their checks, and portable clip positions."""
+"""What these ops share: their checks, and portable clip positions."""
 
 from collections.abc import Callable
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from rastergrad.compat.drtk import pixel_space
+from rastergrad.compat.drtk.vertices import to_clip
 from rastergrad.ops import checks
-from rastergrad.ops.planar import pixel_space
-from rastergrad.ops.planar.vertices import to_clip
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import visibility
@@ -20,9 +20,7 @@ def rasterize(
     """A face with a corner at or behind the camera is not drawn."""
     where = "rasterize"
     v = checks.geometry(where, "v", v, ("N", "V", 3)).detach()
-    checks.integer(where, "vi", vi, ("F", 3), ("N", "F", 3))
-    checks.index_range_on_cpu(where, "vi", vi, v.shape[1])
-    vi = vi if vi.dim() == 3 else vi[None]
+    vi = visibility.checked_index_buffer(where, "vi", vi, v.shape[1])
     batch = visibility.checked_batch(where, vi, v=v)
     height, width = checks.image_size(where, "height and width", size)
     return _rasterize(Visibility(batch, height, width, -1.0, 1.0, "none", "first"), v, vi)[0]

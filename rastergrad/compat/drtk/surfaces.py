@@ -1,23 +1,18 @@
 """Where on its face each pixel lies."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from rastergrad.compat.drtk import pixel_space
+from rastergrad.compat.drtk.vertices import checked_with_faces, to_clip
 from rastergrad.ops import checks
-from rastergrad.ops.planar import pixel_space
-from rastergrad.ops.planar.vertices import checked_with_faces, to_clip
 from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.portable.rows import spread
-from rastergrad.ops.runtime.op import Op, Tensors
+from rastergrad.ops.runtime.definition import NoOptions, Tensors
+from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric
 from rastergrad.ops.triangles.rasterization import triangles_at
-
-
-class Options(NamedTuple):
-    pass
 
 
 @shortcut
@@ -29,12 +24,12 @@ def render(
     """Depth [N, H, W] and barycentrics [N, 3, H, W], 0 where empty. Differentiable in `v`."""
     v = checks.geometry("render", "v", v, ("N", "V", 3))
     depth, weights = _render(
-        Options(), *checked_with_faces("render", "v", v, vi, index_img), index_img
+        NoOptions(), *checked_with_faces("render", "v", v, vi, index_img), index_img
     )
     return depth, weights
 
 
-def portable(options: Options, vertices: Tensor, faces: Tensor, face: Tensor) -> Tensors:
+def portable(options: NoOptions, vertices: Tensor, faces: Tensor, face: Tensor) -> Tensors:
     clip = to_clip(pixel_space.in_perspective, vertices, *face.shape[1:])
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
@@ -49,4 +44,4 @@ def portable(options: Options, vertices: Tensor, faces: Tensor, face: Tensor) ->
     return spread(found[:, 0], covered, face), weights
 
 
-_render = Op("planar_render", Options, portable, f"{__name__}_kernels")
+_render = Op("planar_render", NoOptions, portable, f"{__name__}_kernels")
