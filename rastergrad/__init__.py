@@ -31,6 +31,7 @@ from rastergrad.render.shapes import sphere
 from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.texture_renderer import TextureRenderer
+from rastergrad.render.welding import weld
 from rastergrad.scenes.framing import cameras_around
 from rastergrad.scenes.samples import fish, fish_scan, knot
 from rastergrad.scenes.scene import Scene
@@ -80,6 +81,7 @@ __all__ = [
     "sparse",
     "sphere",
     "srgb_to_linear",
+    "weld",
     "write_gif",
     "write_image",
 ]

@@ -18,7 +18,8 @@ from rastergrad.files.points import load_points
 from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import Surface, dot
-from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
+from rastergrad.render.mesh import Mesh, bounding_box
+from rastergrad.render.mesh_fields import DEFAULT_GREY
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.scenes.framing import zoomed_to
 from rastergrad.scenes.scene import Scene

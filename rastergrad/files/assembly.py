@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rastergrad.files.images import split_alpha
 from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.mesh import DEFAULT_GREY, Mesh, bounding_box
+from rastergrad.render.mesh import Mesh, bounding_box
+from rastergrad.render.mesh_fields import DEFAULT_GREY
 from rastergrad.render.texture import Material, Texture
 
 WHITE = 1.0, 1.0, 1.0

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from rastergrad import ops
+from rastergrad.ops.triangles.topology import half_edges, unique_edges
 from rastergrad.render.mesh import Mesh
 
 # How closely `smooth_steps` solves its system. Any fixed approximation is as good a smoother.
@@ -15,8 +16,9 @@ _SOLVE_TOLERANCE = 0.01
 
 def laplacian_loss(mesh: Mesh) -> Tensor:
     """The mean squared distance from each vertex to the centre of its neighbours."""
-    vertices, (start, end) = mesh.vertices, _face_edges(mesh.faces)
-    pull = _pull_of_neighbours(vertices, start, end)
+    edges = torch.stack(half_edges(mesh.faces)).flatten(1)
+    start, end = _both_ways(edges)
+    pull = _pull_of_neighbours(mesh.vertices, start, end)
     degree = pull.new_zeros(pull.shape[-2]).index_add(0, start, pull.new_ones(len(start)))
     return _mean((pull / degree.clamp(min=1)[:, None]).square().sum(-1))
 
@@ -27,7 +29,8 @@ def normal_consistency_loss(mesh: Mesh) -> Tensor:
     opposite = ops.opposite_vertices(faces)
     shared = opposite >= 0
     # The face across each edge, wound like this one whatever its own order is.
-    across = torch.stack([faces.roll(1, 1), faces.roll(-1, 1), opposite.clamp(min=0)], -1)
+    start, end = half_edges(faces)
+    across = torch.stack([end, start, opposite.clamp(min=0)], -1)
     beside = ops.face_normals(vertices, across.flatten(0, 1)).unflatten(-2, (-1, 3))
     bend: Tensor = 1 - (ops.face_normals(vertices, faces)[..., None, :] * beside).sum(-1)
     return (bend * shared).sum() / shared.expand_as(bend).sum().clamp(min=1)
@@ -38,8 +41,8 @@ def smooth_steps(mesh: Mesh, strength: float = 20.0) -> nn.Parameter:
 
     This is "Large Steps in Inverse Rendering of Geometry" (Nicolet et al., 2021): the vertices
     become their start plus (I + `strength` L)⁻¹ times the parameter, L being the mesh's Laplacian.
-    Returns that parameter, which is also among `mesh.parameters()`. To undo it and keep the shape,
-    call `torch.nn.utils.parametrize.remove_parametrizations(mesh, "vertices")`.
+    Returns that parameter [V, 3], which is also among `mesh.parameters()`. To undo it and keep the
+    shape, call `torch.nn.utils.parametrize.remove_parametrizations(mesh, "vertices")`.
     """
     if not 0 < strength < math.inf:
         raise ValueError(f"smooth_steps: strength must be positive, got {strength}")
@@ -48,6 +51,7 @@ def smooth_steps(mesh: Mesh, strength: float = 20.0) -> nn.Parameter:
     # A parameter of its own, so that the tensor that the mesh was made from is left as it is.
     mesh.vertices = nn.Parameter(mesh.vertices.detach().clone())
     parametrize.register_parametrization(mesh, "vertices", _SmoothOffsets(mesh, strength))
+    mesh.register_load_state_dict_post_hook(_follow_faces)
     return mesh.get_parameter("parametrizations.vertices.original")
 
 
@@ -58,16 +62,18 @@ class _SmoothOffsets(nn.Module):
 
     def __init__(self, mesh: Mesh, strength: float) -> None:
         super().__init__()
-        start, end = torch.stack(_face_edges(mesh.faces)).unique(dim=1)
         self.register_buffer("rest", mesh.vertices.detach().clone())
+        self.strength = strength
+        self.connect(mesh.faces)
+
+    def connect(self, faces: Tensor) -> None:
+        start, end = _both_ways(unique_edges(faces)[0])
         self.register_buffer("start", start, persistent=False)
         self.register_buffer("end", end, persistent=False)
-        self.strength = strength
         # The system's eigenvalues lie from 1 to this.
         degree = start.bincount()
-        self.largest = 1 + strength * (
-            int((degree[start] + degree[end]).max()) if len(start) else 1
-        )
+        most = int((degree[start] + degree[end]).max()) if len(start) else 1
+        self.largest = 1 + self.strength * most
 
     def forward(self, impulses: Tensor) -> Tensor:
         return self.rest + self._solve(impulses)
@@ -90,10 +96,16 @@ class _SmoothOffsets(nn.Module):
         return solution
 
 
-def _face_edges(faces: Tensor) -> tuple[Tensor, Tensor]:
-    """Both ends [6 F] of each face's edges, in both directions."""
-    corners, following = faces.flatten().long(), faces.roll(-1, 1).flatten().long()
-    return torch.cat([corners, following]), torch.cat([following, corners])
+def _both_ways(edges: Tensor) -> Tensor:  # [2, E] -> [2, 2 E]
+    return torch.cat([edges, edges.flip(0)], 1)
+
+
+def _follow_faces(mesh: Mesh, *_: object) -> None:
+    """A `state_dict` brings faces of its own."""
+    if parametrize.is_parametrized(mesh, "vertices"):
+        for offsets in mesh.get_submodule("parametrizations.vertices").children():
+            if isinstance(offsets, _SmoothOffsets):
+                offsets.connect(mesh.faces)
 
 
 def _pull_of_neighbours(values: Tensor, start: Tensor, end: Tensor) -> Tensor:

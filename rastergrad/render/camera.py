@@ -23,15 +23,18 @@ Vectors = Tensor | Sequence[float] | Sequence[Sequence[float]]
 DEFAULT_NEAR = 1e-3
 # Orthographic clip z is depth times this. A power of two loses no bits, and needs no far plane.
 _ORTHOGRAPHIC_Z_SCALE = 2.0**-32
+# So many times further from the origin than from its target, float32 shifts a camera's picture.
+_FAR_AWAY = 2.0**10
 
 
 @dataclass(frozen=True, eq=False)
 class Camera:
     """B cameras with OpenCV axes (x right, y down, z forward) and one image size.
 
-    Every tensor is differentiable, and a batch of 1 among them is broadcast. A point (x, y, z) in
-    camera space lands on pixel `focal * (x, y) / z + center`; an orthographic camera does not
-    divide. The centre of the top-left pixel is (0.5, 0.5).
+    `camera_from_world` [B, 4, 4], `focal` [B, 2] and `center` [B, 2] are differentiable, and a
+    batch of 1 among them is broadcast. A point (x, y, z) in camera space lands on pixel
+    `focal * (x, y) / z + center`; an orthographic camera does not divide. The centre of the
+    top-left pixel is (0.5, 0.5).
     """
 
     camera_from_world: Tensor  # [B, 4, 4]
@@ -68,7 +71,7 @@ class Camera:
         near: float = DEFAULT_NEAR,
         far: float = math.inf,
     ) -> "Camera":
-        """Centred pinhole cameras with a vertical field of view of `fov` degrees."""
+        """Centred pinhole cameras in poses [B, 4, 4], whose `fov` is vertical and in degrees."""
         if not isinstance(fov, Tensor) and not 0 < fov < 180:
             raise ValueError(f"Camera: fov must lie between 0 and 180 degrees, got {fov}")
         half_extent = torch.tan(_like(fov, camera_from_world) * (math.pi / 360))
@@ -84,7 +87,7 @@ class Camera:
         near: float = 0.0,
         far: float = math.inf,
     ) -> "Camera":
-        """Centred orthographic cameras whose image is `extent` world units high."""
+        """Centred orthographic cameras in poses [B, 4, 4], which see `extent` units of height."""
         intrinsics = _centred(_like(extent, camera_from_world) / 2, size)
         return cls(camera_from_world, *intrinsics, size, near, far, "orthographic")
 
@@ -101,7 +104,10 @@ class Camera:
         near: float = DEFAULT_NEAR,
         far: float = math.inf,
     ) -> "Camera":
-        """Cameras at `eye` that face `target`: orthographic if `extent` is given."""
+        """Cameras at `eye` that face `target`: orthographic if `extent` is given.
+
+        Each vector is [B, 3] or [3]. Numbers as large as map coordinates give float64 cameras.
+        """
         pose = _pose_looking_at(eye, target, up)
         if extent is None:
             return cls.perspective(pose, size, fov=fov, near=near, far=far)
@@ -120,9 +126,9 @@ class Camera:
         fov: float = 40.0,
         projection: Projection = "perspective",
     ) -> "Camera":
-        """Cameras spaced evenly around `up` that each see the whole box. Angles are in degrees.
+        """Cameras spaced evenly around `up` that each see the whole box `bounds` [2, 3].
 
-        With y up, azimuth 0 looks from +z and 90 from +x.
+        Angles are in degrees. With y up, azimuth 0 looks from +z and 90 from +x.
         """
         bounds = checks.geometry("Camera.orbit", "bounds", bounds, (2, 3)).detach()
         height, width = checks.image_size("Camera.orbit", "size", size)
@@ -132,11 +138,11 @@ class Camera:
         radius = float((bounds[1] - bounds[0]).norm()) / 2 or 1.0
         narrowing = min(width / height, 1.0)
         distance = radius / math.sin(math.atan(math.tan(math.radians(fov) / 2) * narrowing))
-        turn = (azimuth + 360 / views * _like(range(views), bounds)).deg2rad()[:, None]
+        around = (azimuth + 360 / views * _like(range(views), bounds)).deg2rad()[:, None]
         tilt = _like(elevation, bounds).deg2rad().reshape(-1, 1)
         pole = F.normalize(_like(up, bounds), dim=-1)
         right = _perpendicular(pole, _like((0.0, 0.0, 1.0), bounds))
-        level = turn.sin() * right + turn.cos() * torch.linalg.cross(right, pole)
+        level = around.sin() * right + around.cos() * torch.linalg.cross(right, pole)
         return cls.look_at(
             bounds.mean(0) + distance * (tilt.cos() * level + tilt.sin() * pole),
             bounds.mean(0),
@@ -158,7 +164,7 @@ class Camera:
         near: float = DEFAULT_NEAR,
         far: float = math.inf,
     ) -> "Camera":
-        """From OpenCV's K, R and t, which put pixel centres at integers."""
+        """From OpenCV's K and R [B, 3, 3] and t [B, 3], which put pixel centres at integers."""
         where = "Camera.from_opencv"
         intrinsics = _batched(where, "intrinsics", intrinsics, 3, 3)
         rotation = _batched(where, "rotation", rotation, 3, 3)
@@ -175,7 +181,7 @@ class Camera:
         projection: Tensor,  # [B, 4, 4] or [4, 4]
         size: tuple[int, int],
     ) -> "Camera":
-        """From OpenGL's view and projection matrices, which act on column vectors.
+        """From OpenGL's view and projection matrices [B, 4, 4], which act on column vectors.
 
         The images come out upright, with row 0 on top. The clip planes are the first camera's.
         """
@@ -235,7 +241,8 @@ class Camera:
     ) -> "Camera":
         """The cameras swung about `pivot` and then shifted. Differentiable, also at zero.
 
-        To refine poses, fit `turn` and `shift` from zero with the subject's centre as `pivot`.
+        Each is [B, 3] or [3], and `turn` is a rotation vector. To refine poses, fit `turn` and
+        `shift` from zero with the subject's centre as `pivot`.
         """
         where, (axes, offset) = "Camera.moved", self.camera_from_world[:, :3].split([3, 1], 2)
         turn, shift, pivot = (
@@ -245,28 +252,29 @@ class Camera:
         checks.batch(where, cameras=axes, turn=turn, shift=shift, pivot=pivot)
         turn, shift, pivot = (vectors[:, None].to(axes) for vectors in (turn, shift, pivot))
         # Rodrigues' formula, in a form that does not divide by the angle.
-        half_turns, across = (
-            turn.norm(dim=2, keepdim=True) / math.pi,
-            torch.linalg.cross(turn, axes),
-        )
+        half_turns = turn.norm(dim=2, keepdim=True) / math.pi
+        across = torch.linalg.cross(turn, axes)
         inward = torch.linalg.cross(turn, across) * (half_turns / 2).sinc().square() / 2
         rotated = axes + across * half_turns.sinc() + inward
         offset = offset[..., 0] + (axes * pivot - rotated * (pivot + shift)).sum(2)
         return replace(self, camera_from_world=rigid_transform(rotated, offset))
 
     @property
-    def world_from_camera(self) -> Tensor:  # [B, 4, 4]
+    def world_from_camera(self) -> Tensor:
+        """The inverse [B, 4, 4] of `camera_from_world`."""
         rows, translation = self.camera_from_world[:, :3].split([3, 1], 2)
         cofactors = torch.linalg.cross(rows.roll(-1, 1), rows.roll(1, 1))
         columns = cofactors / (rows[:, :1] * cofactors[:, :1]).sum(2, keepdim=True)
         return rigid_transform(columns.mT, -(columns * translation).sum(1))
 
     @property
-    def position(self) -> Tensor:  # [B, 3]
+    def position(self) -> Tensor:
+        """Where the cameras stand, [B, 3]."""
         return self.world_from_camera[:, :3, 3]
 
     @property
-    def clip_from_world(self) -> Tensor:  # [B, 4, 4]
+    def clip_from_world(self) -> Tensor:
+        """The matrices [B, 4, 4] that do what `project` does."""
         return behind_lens(self.camera_from_world, *self._lens())
 
     def _lens(self) -> tuple[Tensor, Tensor, Frustum, bool]:
@@ -285,16 +293,16 @@ class Camera:
         """World points [V, 3] or [B, V, 3] in clip space, [B, V, 4]."""
         return project_points(self.camera_from_world, points, *self._lens())
 
-    def rays(self) -> tuple[Tensor, Tensor]:  # [B, H, W, 3], [B, H, W, 3, 2]
-        """World directions through the pixels, one unit deep, and their screen derivatives."""
+    def rays(self) -> tuple[Tensor, Tensor]:
+        """World directions [B, H, W, 3], one unit deep, and screen derivatives [B, H, W, 3, 2]."""
         focal, center, _, perspective = self._lens()
         directions, steps = pixel_rays(
             self.camera_from_world, focal, center, self.size, perspective
         )
         return directions, steps[:, None, None].expand(-1, *self.size, -1, -1)
 
-    def pixel_size(self, points: Tensor) -> Tensor:  # [V, 3] or [B, V, 3] -> [B, V]
-        """The side of a square as large as a pixel, in world units at the depth of each point."""
+    def pixel_size(self, points: Tensor) -> Tensor:
+        """A pixel's side [B, V] in world units, at the depth of `points` [V, 3] or [B, V, 3]."""
         w = self.project(points)[..., 3].nan_to_num(0.0)
         return w / self.mean_focal
 
@@ -302,6 +310,13 @@ class Camera:
     def mean_focal(self) -> Tensor:  # [B, 1]
         """The focal length of square pixels of the same area."""
         return (self.focal[:, :1] * self.focal[:, 1:]).abs().sqrt()
+
+    @property
+    def handedness(self) -> Tensor:
+        """[B, 1], negative for a camera whose pose or focal lengths mirror the picture."""
+        right, down, forward = self.camera_from_world.detach()[:, :3, :3].unbind(1)
+        volume: Tensor = (torch.linalg.cross(right, down) * forward).sum(1, keepdim=True)
+        return volume * self.focal.detach().prod(1, keepdim=True)
 
     @property
     def linear_depth(self) -> LinearDepth:
@@ -364,7 +379,8 @@ def _perpendicular(axis: Tensor, other: Tensor) -> Tensor:
 
 def _pose_looking_at(eye: Vectors, target: Vectors, up: Vectors) -> Tensor:  # [B, 4, 4]
     given = [v for v in (eye, target, up) if isinstance(v, Tensor) and v.is_floating_point()]
-    like = given[0] if given else torch.empty(0)
+    # Numbers stay exact until it is known that float32 will do for them.
+    like = given[0] if given else torch.empty(0, dtype=torch.float64, device="cpu")
     eye, target, up = (
         _batched("Camera.look_at", name, _like(vectors, like), 3)
         for name, vectors in (("eye", eye), ("target", target), ("up", up))
@@ -372,6 +388,9 @@ def _pose_looking_at(eye: Vectors, target: Vectors, up: Vectors) -> Tensor:  # [
     checks.batch("Camera.look_at", eye=eye, target=target, up=up)
     if eye.is_cpu and not is_transformed() and (eye == target).all(1).any():
         raise ValueError(f"Camera.look_at: eye must differ from target, got {eye.tolist()}")
+    if not given and not (eye.norm(dim=1) > _FAR_AWAY * (eye - target).norm(dim=1)).any():
+        like = torch.empty(0)
+        eye, target, up = (upload(v.to(like.dtype), like.device) for v in (eye, target, up))
     forward = F.normalize(target - eye, dim=-1).expand(max(map(len, (eye, target, up))), 3)
     right = _perpendicular(forward, up)
     rotation = torch.stack([right, torch.linalg.cross(forward, right), forward], 1)

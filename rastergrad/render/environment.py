@@ -8,25 +8,28 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.sampling.cube import MAX_CUBE_SIDE
 from rastergrad.ops.sampling.cube_faces import from_face
-from rastergrad.render.parameters import Holder, hold
+from rastergrad.render.parameters import Fields, Holder
 
 
 class Environment(Holder):
-    """A cube map in world space, in linear light. Frozen until `environment.requires_grad_()`."""
+    """A cube map [6, S, S, C] in world space and linear light. Frozen until `requires_grad_()`."""
 
     faces: Tensor  # [6, S, S, C]: +x, -x, +y, -y, +z and -z, laid out as in OpenGL
 
+    FIELDS = ("faces",)
+
     def __init__(self, faces: Tensor) -> None:
         super().__init__()
-        checks.floating("Environment", "faces", faces, (6, "S", "S", "C"))
-        hold(self, "faces", faces, trainable=False)
+        self.faces = faces
 
     @classmethod
     def from_panorama(cls, image: Tensor, side: int | None = None) -> "Environment":
         """From an equirectangular `image` [H, W, C] with +y on top and -z in its middle."""
         checks.floating("Environment.from_panorama", "image", image, ("H", "W", "C"))
         side = side or max(image.shape[1] // 4, 1)
+        _check_side(side)
         steps = (2 * torch.arange(side, device=image.device) + 1) / side - 1
         face = torch.arange(6, device=image.device)[:, None, None]
         x, y, z = from_face(Vector(steps, steps[:, None], steps.new_ones(side, side)), face)
@@ -43,3 +46,15 @@ class Environment(Holder):
         bias: Tensor | float = 0.0,  # added to the mip level, which blurs
     ) -> Tensor:  # [B, H, W, C]
         return ops.sample_cube(self.faces, directions, derivatives, bias=bias)
+
+    def _checked(self, fields: Fields) -> Fields:
+        faces = fields["faces"]
+        checks.floating("Environment", "faces", faces, (6, "S", "S", "C"))
+        checks.shape("Environment", "faces", faces, (6, faces.shape[1], faces.shape[1], "C"))
+        _check_side(faces.shape[1])
+        return {"faces": self._on_own_device(faces)}
+
+
+def _check_side(side: int) -> None:
+    if not 1 <= side <= MAX_CUBE_SIDE:
+        raise ValueError(f"Environment: side must be from 1 to {MAX_CUBE_SIDE}, got {side}")

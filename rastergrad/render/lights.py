@@ -13,9 +13,16 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops import checks
-from rastergrad.render.parameters import Holder, as_floats, hold
+from rastergrad.render.parameters import Fields, Holder, as_floats, as_position
 
 Color = Tensor | Sequence[float] | float
+
+_SHAPES: dict[str, list[tuple[int | str, ...]]] = {
+    "color": [(), ("C",)],
+    "direction": [(3,)],
+    "position": [(3,)],
+    "coefficients": [(9, "C")],
+}
 
 
 class Surface(NamedTuple):
@@ -41,54 +48,67 @@ def dot(a: Tensor, b: Tensor) -> Tensor:  # [..., 3] -> [..., 1]
 
 def blinn_phong(surface: Surface, to_light: Tensor) -> Tensor:
     """The light reflected to the camera, of a unit light from the unit direction `to_light`."""
-    gloss = surface.specular, surface.shininess
-    return ops.blinn_phong(surface.color, surface.normal, surface.to_camera, to_light, *gloss)
+    return ops.blinn_phong(
+        surface.color,
+        surface.normal,
+        surface.to_camera,
+        to_light,
+        surface.specular,
+        surface.shininess,
+    )
 
 
 class Light(Holder):
-    def _hold(self, name: str, values: Color, *shapes: tuple[int | str, ...]) -> None:
-        values = checks.geometry(type(self).__name__, name, as_floats(values), *shapes)
-        hold(self, name, values, trainable=False)
+    def _checked(self, fields: Fields) -> Fields:
+        for name, given in fields.items():
+            values = as_position(given) if name == "position" else as_floats(given)
+            values = checks.geometry(type(self).__name__, name, values, *_SHAPES[name])
+            fields[name] = self._on_own_device(values)
+        return fields
 
 
 class AmbientLight(Light):
-    """The same light from every side."""
+    """The same light from every side. A `color` is a number or [C], here as in all lights."""
 
     color: Tensor  # [] or [C]
 
+    FIELDS = ("color",)
+
     def __init__(self, color: Color = 0.2) -> None:
         super().__init__()
-        self._hold("color", color, (), ("C",))
+        self.update(color=color)
 
     def forward(self, surface: Surface) -> Tensor:
         return surface.color * self.color
 
 
 class DirectionalLight(Light):
-    """Parallel light. `direction`, of any length, points at where it comes from."""
+    """Parallel light. `direction` [3], of any length, points at where it comes from."""
 
     direction: Tensor  # [3]
     color: Tensor  # [] or [C]
 
+    FIELDS = "direction", "color"
+
     def __init__(self, direction: Tensor | Sequence[float], color: Color = 1.0) -> None:
         super().__init__()
-        self._hold("direction", direction, (3,))
-        self._hold("color", color, (), ("C",))
+        self.update(direction=direction, color=color)
 
     def forward(self, surface: Surface) -> Tensor:
         return blinn_phong(surface, ops.unit_vectors(self.direction)) * self.color
 
 
 class PointLight(Light):
-    """Light from a point. It has `color` one unit away, and fades with the squared distance."""
+    """Light from `position` [3]. It has `color` one unit away, and fades with distance squared."""
 
     position: Tensor  # [3]
     color: Tensor  # [] or [C]
 
+    FIELDS = "position", "color"
+
     def __init__(self, position: Tensor | Sequence[float], color: Color = 1.0) -> None:
         super().__init__()
-        self._hold("position", position, (3,))
-        self._hold("color", color, (), ("C",))
+        self.update(position=position, color=color)
 
     def forward(self, surface: Surface) -> Tensor:
         offset = (self.position - surface.position).to(surface.normal.dtype)
@@ -99,14 +119,17 @@ class PointLight(Light):
 class SphericalHarmonicLight(Light):
     """Distant light on matte surfaces, as the first nine real spherical harmonics of its radiance.
 
-    Their order is 1; y, z, x; xy, yz, 3z² - 1, xz, x² - y², with no alternating signs.
+    The `coefficients` [9, C] are those of 1; y, z, x; xy, yz, 3z² - 1, xz, x² - y², with no
+    alternating signs.
     """
 
     coefficients: Tensor  # [9, C] or [9, 1]
 
+    FIELDS = ("coefficients",)
+
     def __init__(self, coefficients: Tensor) -> None:
         super().__init__()
-        self._hold("coefficients", coefficients, (9, "C"))
+        self.update(coefficients=coefficients)
 
     def forward(self, surface: Surface) -> Tensor:
         x, y, z = surface.normal.split(1, -1)

@@ -1,35 +1,48 @@
 """Any number of placed meshes as one, which is what gets rasterized."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from rastergrad import ops
+from rastergrad.ops.triangles.visibility import Cull
+from rastergrad.render.attributes import Attribute
+from rastergrad.render.camera import Camera
 from rastergrad.render.joining import integers_on, join_rows, owners_of_rows
 from rastergrad.render.mesh import Mesh
-from rastergrad.render.texture import Texture
+from rastergrad.render.normals import Fans, carried
 
-
-class Attribute(NamedTuple):
-    values: Tensor  # [N, C] or [B, N, C]
-    faces: Tensor  # [F, 3]
+T = TypeVar("T")
 
 
 class MergedMesh:
     """Lives for one render. Each property is joined when it is first needed."""
 
-    def __init__(self, meshes: Sequence[Mesh], vertices: Tensor) -> None:
-        """`vertices` are those of all the meshes, in world space."""
-        self.meshes, self.vertices = meshes, vertices
-        self.faces = self._joined_faces([Attribute(mesh.vertices, mesh.faces) for mesh in meshes])
+    def __init__(
+        self, meshes: Sequence[Mesh], vertices: Tensor, scales: Sequence[Tensor] = ()
+    ) -> None:
+        """`vertices` are those of all the meshes in world space, and `scales` their poses'."""
+        self.meshes, self.vertices, self.scales = meshes, vertices, scales
+        self.faces = self._joined_faces([mesh.faces for mesh in meshes], self._vertex_counts)
         self.materials = [material for mesh in meshes for material in mesh.materials]
-        self._by_material: dict[tuple[int, ...], Tensor] = {}
-        self._levels: dict[Texture | tuple[Texture, ...], Any] = {}  # for all peeled layers
-        self.is_translucent = any(material.opacity is not None for material in self.materials)
+        # For each material, whether anything may show through it.
+        self.has_opacity = [
+            material.opacity is not None or mesh.opacities is not None
+            for mesh in meshes
+            for material in mesh.materials
+        ]
+        self.is_translucent = any(self.has_opacity)
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What all peeled layers share, such as a texture's pyramid."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(T, self._shared[key])
 
     @property
     def batched(self) -> list[Tensor]:
@@ -40,52 +53,59 @@ class MergedMesh:
 
     @cached_property
     def uv(self) -> Attribute:
-        for mesh in self.meshes:
-            if mesh.uv is None:
-                mesh.check_materials()  # a texture's image may have been replaced
-        return self._joined(
-            [
-                _everywhere(mesh, mesh.faces.new_zeros(2, dtype=torch.float32))
-                if mesh.uv is None or mesh.uv_faces is None
-                else Attribute(mesh.uv, mesh.uv_faces)
-                for mesh in self.meshes
-            ]
-        )
+        return self._attribute("uv", 2, 0.0)
 
     @cached_property
     def colors(self) -> Attribute | None:
         if all(mesh.colors is None for mesh in self.meshes):
             return None
-        return self._joined(
-            [
-                _everywhere(mesh, mesh.faces.new_ones(mesh.channels, dtype=torch.float32))
-                if mesh.colors is None
-                else Attribute(mesh.colors, mesh.faces)
-                for mesh in self.meshes
-            ]
-        )
+        return self._attribute("colors", self.meshes[0].channels, 1.0)
+
+    @cached_property
+    def opacities(self) -> Attribute | None:
+        if all(mesh.opacities is None for mesh in self.meshes):
+            return None
+        return self._attribute("opacities", 1, 1.0)
 
     @cached_property
     def flat_normals(self) -> Attribute:
+        """They lie on the same side of each face as its `normals`."""
         numbers = torch.arange(len(self.faces), device=self.faces.device, dtype=torch.int32)
-        return Attribute(
-            ops.face_normals(self.vertices, self.faces), numbers[:, None].expand(-1, 3)
-        )
+        normals = ops.face_normals(self.vertices, self._wound_faces)
+        return Attribute(normals, numbers[:, None].expand(-1, 3))
 
     @cached_property
     def normals(self) -> Attribute:
-        smooth = Attribute(ops.vertex_normals(self.vertices, self.faces), self.faces)
-        if all(mesh.smooth for mesh in self.meshes):
-            return smooth
-        flat, is_smooth = self.flat_normals, self._by_mesh([mesh.smooth for mesh in self.meshes])
-        faces = self.faces.where(is_smooth[:, None] > 0, flat.faces + self.vertices.shape[-2])
-        return Attribute(join_rows([smooth.values, flat.values]), faces)
+        kinds = [_kind_of_normals(mesh) for mesh in self.meshes]
+        found = {kind: self._normals_of_kind(kind, kinds) for kind in dict.fromkeys(kinds)}
+        if len(found) == 1:
+            return found[kinds[0]]
+        # Each mesh takes its own faces from the normals of its kind.
+        pieces, first = {}, 0
+        for kind, (values, faces) in found.items():
+            counts = [
+                len(mesh.faces) if kind != "authored" or own == kind else 0
+                for mesh, own in zip(self.meshes, kinds, strict=True)
+            ]
+            pieces[kind], first = (faces + first).split(counts), first + values.shape[-2]
+        faces = torch.cat([pieces[kind][index] for index, kind in enumerate(kinds)])
+        return Attribute(join_rows([part.values for part in found.values()]), faces)
+
+    def cull(self, cameras: Camera) -> Cull | Tensor:  # [B, F] or [B, 1]
+        """For the rasterizer. A camera or a pose that mirrors makes a front look like a back."""
+        one_sided = [not material.double_sided for material in self.materials]
+        if not any(one_sided):
+            return "none"
+        signs = cameras.handedness
+        if self.scales:
+            signs = signs * (self._scales[self.face_objects] if self.scales[1:] else self._scales)
+        return signs if all(one_sided) else signs * self.by_material(one_sided)
 
     @cached_property
     def face_materials(self) -> Tensor:  # [F] into `materials`
         if len(self.materials) == len(self.meshes):
             return self.face_objects
-        firsts = list(accumulate((len(mesh.materials) for mesh in self.meshes), initial=0))
+        firsts = _firsts([len(mesh.materials) for mesh in self.meshes])
         own = [
             torch.zeros_like(mesh.faces[:, 0])
             if mesh.face_materials is None
@@ -100,33 +120,89 @@ class MergedMesh:
 
     def by_material(self, values: Sequence[int]) -> Tensor:  # [F] int32
         """Each face's entry in `values`, which has one for each material."""
-        if (key := tuple(values)) not in self._by_material:
-            self._by_material[key] = integers_on(self.faces.device, values)[self.face_materials]
-        return self._by_material[key]
+        device = self.faces.device
+        return self.once(tuple(values), lambda: integers_on(device, values)[self.face_materials])
 
-    def pyramid(self, texture: Texture) -> ops.Pyramid:
-        if texture not in self._levels:
-            self._levels[texture] = ops.mip_pyramid(texture.image)
-        return cast(ops.Pyramid, self._levels[texture])
+    @property
+    def _vertex_counts(self) -> list[int]:
+        return [mesh.vertices.shape[-2] for mesh in self.meshes]
 
-    def texture_array(self, textures: tuple[Texture, ...]) -> ops.TextureArray:
-        if textures not in self._levels:
-            self._levels[textures] = ops.texture_array([texture.image for texture in textures])
-        return cast(ops.TextureArray, self._levels[textures])
+    @cached_property
+    def _scales(self) -> Tensor:  # [M]
+        scales = [scale.detach().to(self.vertices.device) for scale in self.scales]
+        return torch.stack(scales) if scales[1:] else scales[0][None]
+
+    @cached_property
+    def _wound_faces(self) -> Tensor:
+        if all(mesh.wound_faces is mesh.faces for mesh in self.meshes):
+            return self.faces
+        return self._joined_faces([mesh.wound_faces for mesh in self.meshes], self._vertex_counts)
+
+    def _normals_of_kind(self, kind: str, kinds: Sequence[str]) -> Attribute:
+        """Authored ones are those of the meshes that have them; the others are those of all."""
+        if kind == "flat":
+            return self.flat_normals
+        if kind == "blended":
+            return Attribute(ops.vertex_normals(self.vertices, self._wound_faces), self.faces)
+        chosen = [index for index, own in enumerate(kinds) if own == kind]
+        if len(chosen) == len(kinds):
+            return self._authored_normals()
+        parts = self.vertices.split(self._vertex_counts, -2)
+        return MergedMesh(
+            [self.meshes[index] for index in chosen],
+            join_rows([parts[index] for index in chosen]),
+            [self.scales[index] for index in chosen if self.scales],
+        )._authored_normals()
+
+    def _authored_normals(self) -> Attribute:
+        device, all_fans = self.vertices.device, [mesh.fans for mesh in self.meshes]
+        normals = [cast(Tensor, mesh.normals) for mesh in self.meshes]
+        rest = join_rows([cast(Tensor, mesh.rest_vertices) for mesh in self.meshes])
+        fans = all_fans[0]
+        if all_fans[1:]:
+            counts = [len(each.rows) for each in all_fans]
+            firsts = [_firsts(self._vertex_counts)] * 2 + [_firsts([len(n) for n in normals])]
+            offsets = torch.stack([integers_on(device, column) for column in firsts], 1)
+            fans = Fans(
+                torch.cat([each.rows for each in all_fans])
+                + offsets[owners_of_rows(device, counts)],
+                self._joined_faces([each.faces for each in all_fans], counts),
+                self._joined_faces([each.wound_faces for each in all_fans], counts),
+            )
+        if self.scales:  # a negative one mirrors, which the fans' frames cannot tell
+            owners = owners_of_rows(device, self._vertex_counts) if self.scales[1:] else slice(None)
+            rest = rest * self._scales[owners, None]
+        given = join_rows(normals).index_select(0, fans.rows[:, 2])
+        return Attribute(carried(given, fans, rest, self.vertices), fans.faces)
+
+    def _attribute(self, name: str, width: int, filler: float) -> Attribute:
+        """Meshes that lack it have `filler` everywhere."""
+        parts = [
+            mesh.attribute(name)
+            or Attribute(
+                mesh.faces.new_full((1, width), filler, dtype=torch.float32),
+                torch.zeros_like(mesh.faces),
+            )
+            for mesh in self.meshes
+        ]
+        faces = self._joined_faces([part.faces for part in parts], [len(p.values) for p in parts])
+        return Attribute(join_rows([part.values for part in parts]), faces)
 
     def _by_mesh(self, values: Sequence[int]) -> Tensor:  # [F] int32
         return integers_on(self.vertices.device, values)[self.face_objects]
 
-    def _joined(self, parts: Sequence[Attribute]) -> Attribute:
-        """From one part for each mesh."""
-        return Attribute(join_rows([part.values for part in parts]), self._joined_faces(parts))
-
-    def _joined_faces(self, parts: Sequence[Attribute]) -> Tensor:
-        if len(parts) == 1:
-            return parts[0].faces
-        firsts = list(accumulate((part.values.shape[-2] for part in parts), initial=0))
-        return torch.cat([part.faces for part in parts]) + self._by_mesh(firsts)[:, None]
+    def _joined_faces(self, faces: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        """From each mesh's indices [F, 3] into its own `counts` rows."""
+        if len(faces) == 1:
+            return faces[0]
+        return torch.cat(list(faces)) + self._by_mesh(_firsts(counts))[:, None]
 
 
-def _everywhere(mesh: Mesh, value: Tensor) -> Attribute:
-    return Attribute(value[None], torch.zeros_like(mesh.faces))
+def _kind_of_normals(mesh: Mesh) -> str:
+    if not mesh.smooth:
+        return "flat"
+    return "blended" if mesh.normals is None else "authored"
+
+
+def _firsts(counts: Sequence[int]) -> list[int]:
+    return list(accumulate(counts, initial=0))

@@ -1,33 +1,63 @@
 """Triangle meshes."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rastergrad.ops import checks
-from rastergrad.render.parameters import Holder, hold
+from rastergrad.render.attributes import Attribute, distinct_corners
+from rastergrad.render.mesh_fields import (
+    ATTRIBUTES,
+    INDEX_BUFFERS,
+    check_textures,
+    checked_fields,
+    sole_material,
+)
+from rastergrad.render.mesh_states import migrate_state
+from rastergrad.render.normals import Fans, against_their_normals, carried, find_fans
+from rastergrad.render.parameters import Fields, Holder
 from rastergrad.render.texture import Material, Texture
-
-DEFAULT_GREY = 0.6
+from rastergrad.render.winding import consistently_wound, reversed_where
 
 
 class Mesh(Holder):
-    """Triangles with their UVs and materials. A surface's colour is its texture times `colors`.
+    """One surface: positions that faces share, and attributes that may differ across a seam.
 
-    Give one `texture`, or `materials` with each face's index among them. With neither, the mesh
-    shows its `colors`, or else grey. Textures and `colors` are trainable. Geometry is frozen until
-    `mesh.vertices.requires_grad_()`. `uv_faces` defaults to `faces`. Normals blend across the
-    vertices that faces share, unless `smooth` is false.
+    `vertices` are [V, 3], or [B, V, 3] with one shape for each view, and `faces` are [F, 3]. The
+    attributes are `uv` [T, 2], `normals` [N, 3], `tangents` [M, 4], and `colors` [K, C] with their
+    `opacities` [K, 1]. Each has its own indices [F, 3], which default to `faces`.
+
+    Give one `texture`, or `materials` with each face's index [F] among them. The surface's colour
+    is its texture times `colors`, and grey if it has neither. Normals and tangents belong to the
+    shape that the mesh has when they are given, and follow it from there. Without them, normals
+    blend across shared vertices. Unless `smooth`, each face is flat.
+
+    Textures and `colors` are trainable. The rest is frozen until, for example,
+    `mesh.vertices.requires_grad_()`.
     """
 
-    vertices: Tensor  # [V, 3], or [B, V, 3] with one shape for each view
-    faces: Tensor  # [F, 3] int32
+    vertices: Tensor  # [V, 3] or [B, V, 3]
+    faces: Tensor  # [F, 3] int32, as are all indices
     uv: Tensor | None  # [T, 2]
-    uv_faces: Tensor | None  # [F, 3] int32
-    colors: Tensor | None  # [V, C] linear light
+    uv_faces: Tensor | None
+    normals: Tensor | None  # [N, 3] in the shape `rest_vertices`
+    normal_faces: Tensor | None  # None stands for `faces`, here and below
+    tangents: Tensor | None  # [M, 4] as in glTF: the direction of u, and the bitangent's sign
+    tangent_faces: Tensor | None
+    colors: Tensor | None  # [K, C] linear light
+    opacities: Tensor | None  # [K, 1] multiply the materials'
+    color_faces: Tensor | None
+    materials: Sequence[Material]
     face_materials: Tensor | None  # [F] int32; None with one material
+    smooth: bool
+    rest_vertices: Tensor | None  # [V, 3] if there are `normals`
+    _wound_faces: Tensor | None
+
+    FIELDS: ClassVar[tuple[str, ...]] = ("vertices", "faces", *ATTRIBUTES, *INDEX_BUFFERS)
+    FIELDS += ("texture", "materials", "face_materials", "smooth")
+    TRAINABLE = ("colors",)
+    _version = 2
 
     def __init__(
         self,
@@ -36,101 +66,140 @@ class Mesh(Holder):
         *,
         uv: Tensor | None = None,
         uv_faces: Tensor | None = None,
+        normals: Tensor | None = None,
+        normal_faces: Tensor | None = None,
+        tangents: Tensor | None = None,
+        tangent_faces: Tensor | None = None,
+        colors: Tensor | None = None,
+        opacities: Tensor | None = None,
+        color_faces: Tensor | None = None,
         texture: Texture | Tensor | None = None,
         materials: Sequence[Material] | None = None,
         face_materials: Tensor | None = None,
-        colors: Tensor | None = None,
         smooth: bool = True,
     ) -> None:
         super().__init__()
-        self.smooth = smooth
-        vertices = checks.geometry("Mesh", "vertices", vertices, ("V", 3), ("B", "V", 3))
-        hold(self, "vertices", vertices, trainable=False)
-        self._hold_indices("faces", faces, ("F", 3), vertices.shape[-2])
-
-        if uv is not None:
-            uv = checks.geometry("Mesh", "uv", uv, ("T", 2))
-            uv_faces = faces if uv_faces is None else uv_faces
-        elif uv_faces is not None:
-            raise ValueError("Mesh: uv_faces needs uv, got None")
-        hold(self, "uv", uv, trainable=False)
-        self._hold_indices("uv_faces", uv_faces, (len(faces), 3), 0 if uv is None else len(uv))
-
-        if colors is not None:
-            checks.floating("Mesh", "colors", colors, (vertices.shape[-2], "C"))
-        hold(self, "colors", colors, trainable=True)
-
-        if materials is None:
-            materials = [Material(self._sole_texture(texture))]
-        elif texture is not None:
-            raise ValueError("Mesh: give texture or materials, got both")
-        self.materials = cast(Sequence[Material], nn.ModuleList(materials))
-        self.check_materials()
-        if face_materials is None and len(materials) > 1:
-            raise ValueError(f"Mesh: {len(materials)} materials need face_materials, got None")
-        self._hold_indices("face_materials", face_materials, (len(faces),), len(materials))
-        if len(materials) == 1:
-            self.face_materials = None
+        self.register_buffer("rest_vertices", None)
+        self.update(
+            vertices=vertices,
+            faces=faces,
+            uv=uv,
+            uv_faces=uv_faces,
+            normals=normals,
+            normal_faces=normal_faces,
+            tangents=tangents,
+            tangent_faces=tangent_faces,
+            colors=colors,
+            opacities=opacities,
+            color_faces=color_faces,
+            texture=texture,
+            materials=materials,
+            face_materials=face_materials,
+            smooth=smooth,
+        )
 
     @property
     def texture(self) -> Texture:
         """The texture of a mesh with one material. It can be assigned to."""
-        return self._sole_material().texture
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `nn.Module` would register a module under this name instead of calling a setter.
-        if name == "texture":
-            self._sole_material().texture = self._sole_texture(value).to(self.vertices.device)
-            self.check_materials()
-        else:
-            super().__setattr__(name, value)
+        return sole_material(self.materials).texture
 
     @property
     def channels(self) -> int:
         return self.materials[0].texture.channels
 
     @property
-    def bounds(self) -> Tensor:  # [2, 3] least and greatest corner
+    def bounds(self) -> Tensor:
+        """The least and greatest corner, [2, 3]."""
         return bounding_box(self.vertices)
+
+    @property
+    def wound_faces(self) -> Tensor:
+        """`faces` [F, 3], reversed where they disagree with their normals or their neighbours."""
+        return self.faces if self._wound_faces is None else self._wound_faces
+
+    @property
+    def fans(self) -> Fans:
+        """Of a mesh with `normals`."""
+        return Fans(*(getattr(self, f"_fan_{name}") for name in Fans._fields))
+
+    def attribute(self, name: str) -> Attribute | None:
+        """Values [N, C] and indices [F, 3]. Normals and tangents are those of the present shape."""
+        values, indices = getattr(self, name), self._indices(ATTRIBUTES[name][0])
+        if values is None or name not in ("normals", "tangents"):
+            return None if values is None else Attribute(values, indices)
+        assert self.rest_vertices is not None
+        rows, corners = distinct_corners(self.fans.faces, indices)
+        values, owners = values[indices.flatten()[corners]], self.fans.faces.flatten()[corners]
+        moved = carried(values[:, :3], self.fans, self.rest_vertices, self.vertices, owners).to(
+            values.dtype
+        )
+        return Attribute(torch.cat([moved, values[:, 3:].expand(*moved.shape[:-1], -1)], -1), rows)
 
     def extra_repr(self) -> str:
         return f"{self.vertices.shape[-2]} vertices, {len(self.faces)} faces"
 
-    def _hold_indices(
-        self, name: str, indices: Tensor | None, shape: tuple[int | str, ...], count: int
-    ) -> None:
-        if indices is not None:
-            checks.integer("Mesh", name, indices, shape)
-            checks.index_range("Mesh", name, indices, count)
-            indices = indices.to(self.vertices.device, torch.int32).contiguous()
-        self.register_buffer(name, indices)
+    def _indices(self, name: str) -> Tensor:
+        indices: Tensor | None = getattr(self, name)
+        return self.faces if indices is None else indices
 
-    def _sole_material(self) -> Material:
-        if len(self.materials) != 1:
-            raise ValueError(
-                f"Mesh: texture needs one material, got {len(self.materials)}; use materials"
+    def _checked(self, fields: Fields) -> Fields:
+        old = {name: getattr(self, name, None) for name in self.FIELDS if name != "texture"}
+        if isinstance(vertices := fields.get("vertices"), Tensor):
+            fields["vertices"] = self._on_own_device(vertices)
+        return checked_fields(old, fields)
+
+    def _store(self, fields: Fields) -> None:
+        super()._store({name: value for name, value in fields.items() if name != "texture"})
+        if fields.get("texture") is not None:
+            self.materials[0].texture = fields["texture"]
+
+    def _updated(self, fields: Fields) -> None:
+        if "materials" in fields:
+            self._watch_parts()
+        reindexed = bool(fields.keys() & {"faces", "normal_faces"})
+        if "normals" in fields:
+            reindexed |= (self.rest_vertices is None) != (self.normals is None)
+            self.rest_vertices = self._present_shape()
+        if reindexed:
+            self._find_fans()
+        if reindexed or "normals" in fields:
+            self._find_winding()
+
+    def _present_shape(self) -> Tensor | None:
+        if self.normals is None:
+            return None
+        # Vertices that were computed along with their normals must not move those a second time.
+        vertices = self.vertices.detach() if self.vertices.is_leaf else self.vertices
+        return (vertices if vertices.dim() == 2 else vertices[0]).clone()
+
+    def _find_fans(self) -> None:
+        fans: Sequence[Tensor | None] = [None] * 3
+        if self.normals is not None:
+            fans = find_fans(self.faces, self._indices("normal_faces"))
+        for name, tensor in zip(Fans._fields, fans, strict=True):
+            self.register_buffer(f"_fan_{name}", tensor, persistent=False)
+
+    def _find_winding(self) -> None:
+        if self.normals is None or self.rest_vertices is None:
+            wound = consistently_wound(self.faces, self.vertices.shape[-2])
+        else:
+            backward = against_their_normals(
+                self.rest_vertices, self.faces, self.normals, self._indices("normal_faces")
             )
-        return self.materials[0]
+            wound = reversed_where(backward, self.faces)
+        self.register_buffer("_wound_faces", None if wound is self.faces else wound, False)
 
-    def _sole_texture(self, texture: Texture | Tensor | None) -> Texture:
-        if texture is not None:
-            return texture if isinstance(texture, Texture) else Texture(texture)
-        if self.colors is None:
-            return Texture.constant([DEFAULT_GREY] * 3).to(self.vertices.device)
-        white = Texture.constant([1.0] * self.colors.shape[1])
-        return white.to(self.vertices.device).requires_grad_(False)
+    def check_parts(self) -> None:
+        textures = [material.texture for material in self.materials]
+        check_textures(textures, self.materials, self.colors, self.uv)
+        self._watch_parts()
 
-    def check_materials(self) -> None:
-        channels = {material.texture.channels for material in self.materials}
-        if self.colors is not None:
-            channels.add(self.colors.shape[1])
-        if len(channels) != 1 or not self.materials:
-            raise ValueError(
-                f"Mesh: textures and colors must have one channel count, got {sorted(channels)}"
-            )
-        textures = [module for module in self.modules() if isinstance(module, Texture)]
-        if self.uv is None and not all(texture.is_constant for texture in textures):
-            raise ValueError("Mesh: a texture that is not one constant texel needs uv, got None")
+    def _load_from_state_dict(self, state: Fields, prefix: str, about: Fields, *rest: Any) -> None:
+        if about.get("version", 1) < 2:
+            migrate_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, about, *rest)
+        self._find_fans()
+        self._find_winding()
 
 
 def bounding_box(points: Tensor) -> Tensor:

@@ -1,16 +1,36 @@
 """How the scene's modules hold the tensors that they are given."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from itertools import chain
+from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from rastergrad.ops.runtime.schedules import is_transformed
 
+Fields = dict[str, Any]
 
-def as_floats(values: Tensor | Sequence[float] | float) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float32)
+# From here on, float32 rounds a coordinate in metres by a millimetre.
+_FAR_FROM_ORIGIN = 2.0**14
+
+
+def as_floats(
+    values: Tensor | Sequence[float] | float, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """A tensor as it is, and numbers as a new one."""
+    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+
+
+def as_position(values: Tensor | Sequence[float]) -> Tensor:
+    """`as_floats`, but in float64 for numbers as large as map coordinates."""
+    if isinstance(values, Tensor):
+        return values
+    exact = torch.tensor(values, dtype=torch.float64)
+    return exact if (exact.abs() >= _FAR_FROM_ORIGIN).any() else exact.float()
 
 
 def hold(module: nn.Module, name: str, tensor: Tensor | None, *, trainable: bool) -> None:
@@ -21,20 +41,95 @@ def hold(module: nn.Module, name: str, tensor: Tensor | None, *, trainable: bool
     """
     if hasattr(module, name):
         delattr(module, name)
-    if tensor is None or isinstance(tensor, nn.Parameter):
+    if isinstance(tensor, nn.Parameter):
         module.register_parameter(name, tensor)
-    elif tensor.requires_grad or is_transformed():
+    elif (
+        tensor is None or not tensor.is_floating_point() or tensor.requires_grad or is_transformed()
+    ):
         module.register_buffer(name, tensor)
     else:
         module.register_parameter(name, nn.Parameter(tensor.contiguous(), trainable))
 
 
 class Holder(nn.Module):
-    """A module whose parameters take any tensor, as in `mesh.vertices = rest + offsets`."""
+    """A module whose constructor and assignments, as in `mesh.vertices = x`, share their checks."""
+
+    FIELDS: ClassVar[tuple[str, ...]] = ()
+    TRAINABLE: ClassVar[tuple[str, ...]] = ()  # at first
+
+    def update(self, **fields: Any) -> None:
+        """Assign several fields that fit only each other, as after remeshing; all or none."""
+        if unknown := [name for name in fields if name not in self.FIELDS]:
+            raise ValueError(
+                f"{type(self).__name__}: fields are {', '.join(self.FIELDS)}, got {unknown[0]}"
+            )
+        fields = self._checked(fields)
+        before = {name: getattr(self, name, None) for name in fields}
+        self._store(fields)
+        check_users(self, undo=lambda: self._store(before))
+        self._updated(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and name in self.__dict__.get("_parameters", ()):
-            old = self._parameters[name]
-            hold(self, name, value, trainable=old is not None and old.requires_grad)
+        if name in self.FIELDS:
+            self.update(**{name: value})
         else:
             super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        kind: Any = type(self)
+        if parametrize.is_parametrized(self):
+            # PyTorch keeps a parametrization on the class, so undoing a copy's would undo ours.
+            kind = type(kind.__name__, kind.__bases__, dict(vars(kind)))
+        copy: Self = kind.__new__(kind)
+        memo[id(self)] = copy
+        copy.__setstate__(deepcopy(vars(self), memo))
+        return copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch_parts()
+
+    def _checked(self, fields: Fields) -> Fields:
+        """What to store for the given `fields`, which may be more fields."""
+        return fields
+
+    def _updated(self, fields: Fields) -> None:
+        """Bring up to date whatever is derived from `fields`."""
+
+    def check_parts(self) -> None:
+        """Check what an assignment to one of the submodules may have broken."""
+
+    def _watch_parts(self) -> None:
+        for part in self.modules():
+            if part is not self:
+                _users.setdefault(part, WeakSet()).add(self)
+
+    def _on_own_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(next(chain(self.parameters(), self.buffers()), tensor).device)
+
+    def _store(self, fields: Fields) -> None:
+        for name, value in fields.items():
+            old = getattr(self, name, None)
+            if parametrize.is_parametrized(self, name):
+                super().__setattr__(name, value)
+            elif isinstance(value, Tensor) or isinstance(old, Tensor):
+                trainable = name in self.TRAINABLE
+                if isinstance(old, nn.Parameter):
+                    trainable = old.requires_grad
+                hold(self, name, value, trainable=trainable)
+            else:
+                super().__setattr__(name, value)
+
+
+# The modules that each is a part of. It is kept apart from them, so that copies do not take it.
+_users: WeakKeyDictionary[nn.Module, WeakSet[Holder]] = WeakKeyDictionary()
+
+
+def check_users(part: nn.Module, undo: Callable[[], None]) -> None:
+    """After a change to `part`, such as a texture, which may not suit the meshes that use it."""
+    try:
+        for user in list(_users.get(part, ())):
+            user.check_parts()
+    except ValueError:
+        undo()
+        raise

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.points.spacing import point_spacing
-from rastergrad.render.mesh import DEFAULT_GREY, bounding_box
-from rastergrad.render.parameters import Holder, hold
+from rastergrad.render.mesh import bounding_box
+from rastergrad.render.mesh_fields import DEFAULT_GREY
+from rastergrad.render.parameters import Fields, Holder
 
 RadiusUnit = Literal["world", "pixels"]
 
@@ -20,16 +21,21 @@ _LONE_RADIUS = 0.01
 class PointCloud(Holder):
     """Round points that face the camera, each most opaque at its centre and clear at its rim.
 
-    `features` are what is drawn: colours in linear light, or any channels; grey if not given.
-    `radii` and `opacities` are one number for all, or one for each point. Without `radii`, each
-    point reaches its neighbours, so that surfaces are closed at any distance. Features are
-    trainable. The rest is frozen until, for example, `cloud.positions.requires_grad_()`.
+    `positions` are [P, 3], or [B, P, 3] with one shape for each view. `features` [P, C] are what is
+    drawn: colours in linear light, or any channels; grey if not given. `radii` and `opacities` are
+    one number for all, or [P]. Without `radii`, each point reaches its neighbours, so that surfaces
+    are closed at any distance. Features are trainable. The rest is frozen until, for example,
+    `cloud.positions.requires_grad_()`.
     """
 
     positions: Tensor  # [P, 3], or [B, P, 3] with one shape for each view
     features: Tensor  # [P, C]
     radii: Tensor  # [P] or [], in `radius_unit`
     opacities: Tensor  # [P] or [], from 0 to 1
+    radius_unit: RadiusUnit
+
+    FIELDS = "positions", "features", "radii", "opacities", "radius_unit"
+    TRAINABLE = ("features",)
 
     def __init__(
         self,
@@ -41,40 +47,61 @@ class PointCloud(Holder):
         radius_unit: RadiusUnit = "world",
     ) -> None:
         super().__init__()
-        positions = checks.geometry("PointCloud", "positions", positions, ("P", 3), ("B", "P", 3))
-        hold(self, "positions", positions, trainable=False)
-        count = positions.shape[-2]
-
-        if features is None:
-            features = torch.full((count, 3), DEFAULT_GREY, device=positions.device)
-        checks.floating("PointCloud", "features", features, (count, "C"))
-        hold(self, "features", features, trainable=True)
-
-        checks.choice("PointCloud", "radius_unit", radius_unit, RadiusUnit)
-        self.radius_unit = radius_unit
-        if radii is None:
-            if radius_unit == "pixels":
-                raise ValueError("PointCloud: radius_unit 'pixels' needs radii, got None")
-            radii = default_radii(positions if positions.dim() == 2 else positions[0])
-        for name, values in (("radii", radii), ("opacities", opacities)):
-            if not isinstance(values, Tensor):
-                if not (values >= 0 and (name == "radii" or values <= 1)):
-                    expectation = "at least 0" if name == "radii" else "from 0 to 1"
-                    raise ValueError(f"PointCloud: {name} must be {expectation}, got {values}")
-                values = torch.tensor(float(values), device=positions.device)
-            values = checks.geometry("PointCloud", name, values, (count,), ())
-            hold(self, name, values, trainable=False)
+        self.update(
+            positions=positions,
+            features=features,
+            radii=radii,
+            opacities=opacities,
+            radius_unit=radius_unit,
+        )
 
     @property
     def channels(self) -> int:
         return self.features.shape[1]
 
     @property
-    def bounds(self) -> Tensor:  # [2, 3] least and greatest corner
+    def bounds(self) -> Tensor:
+        """The least and greatest corner, [2, 3]."""
         return bounding_box(self.positions)
 
     def extra_repr(self) -> str:
         return f"{self.positions.shape[-2]} points, {self.channels} channels"
+
+    def _checked(self, fields: Fields) -> Fields:
+        """New `positions` may be fewer or more, as in pruning. The other fields then follow."""
+        where = "PointCloud"
+        if "positions" in fields:
+            given = checks.geometry(
+                where, "positions", fields["positions"], ("P", 3), ("B", "P", 3)
+            )
+            fields["positions"] = self._on_own_device(given)
+        new: Fields = {name: getattr(self, name, None) for name in self.FIELDS} | fields
+        positions, unit = new["positions"], new["radius_unit"]
+        count, device = positions.shape[-2], positions.device
+        checks.choice(where, "radius_unit", unit, RadiusUnit)
+        if "features" in fields:
+            if fields["features"] is None:
+                fields["features"] = torch.full((count, 3), DEFAULT_GREY, device=device)
+            checks.floating(where, "features", fields["features"], (count, "C"))
+            fields["features"] = fields["features"].to(device)
+        if "radii" in fields and fields["radii"] is None:
+            if unit == "pixels":
+                raise ValueError(f"{where}: radius_unit 'pixels' needs radii, got None")
+            fields["radii"] = default_radii(positions if positions.dim() == 2 else positions[0])
+        for name in "radii", "opacities":
+            if name in fields:
+                values = _as_tensor(name, fields[name], device)
+                fields[name] = checks.geometry(where, name, values, (count,), ())
+        return fields
+
+
+def _as_tensor(name: str, value: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if not (value >= 0 and (name == "radii" or value <= 1)):
+        expectation = "at least 0" if name == "radii" else "from 0 to 1"
+        raise ValueError(f"PointCloud: {name} must be {expectation}, got {value}")
+    return torch.tensor(float(value), device=device)
 
 
 def default_radii(positions: Tensor) -> Tensor:  # [P, 3] -> [P] float32

@@ -10,18 +10,21 @@ from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.render.camera import rigid_transform
 from rastergrad.render.joining import join_rows, owners_of_rows
-from rastergrad.render.parameters import Holder, as_floats, hold
+from rastergrad.render.parameters import Fields, Holder, as_floats, as_position
 
 
 class Pose(Holder):
     """Scales an object, rotates it about its own origin, and then moves it.
 
+    `rotation` [4] is a quaternion (w, x, y, z) of any length, `translation` is [3] and `scale` [].
     Frozen until `pose.requires_grad_()`, or for one part `pose.rotation.requires_grad_()`.
     """
 
-    rotation: Tensor  # [4] a quaternion (w, x, y, z) of any length
+    rotation: Tensor  # [4]
     translation: Tensor  # [3]
-    scale: Tensor  # [] positive
+    scale: Tensor  # []
+
+    FIELDS = "rotation", "translation", "scale"
 
     def __init__(
         self,
@@ -30,17 +33,7 @@ class Pose(Holder):
         scale: Tensor | float = 1.0,
     ) -> None:
         super().__init__()
-        if not isinstance(scale, Tensor) and not scale > 0:
-            raise ValueError(f"Pose: scale must be positive, got {scale}")
-        parts = (
-            ("rotation", rotation, (4,)),
-            ("translation", translation, (3,)),
-            ("scale", scale, ()),
-        )
-        for name, values, shape in parts:
-            hold(
-                self, name, checks.geometry("Pose", name, as_floats(values), shape), trainable=False
-            )
+        self.update(rotation=rotation, translation=translation, scale=scale)
 
     @classmethod
     def from_axis_angle(
@@ -56,10 +49,22 @@ class Pose(Holder):
         return cls(torch.cat([half.cos(), half.sin() * axis]), translation, scale)
 
     @property
-    def matrix(self) -> Tensor:  # [4, 4] world from object
+    def matrix(self) -> Tensor:
+        """World from object, [4, 4]."""
         axes = torch.eye(3, dtype=self.rotation.dtype, device=self.rotation.device)
         rotated = ops.place_points(axes, self.rotation, axes.new_zeros(3), self.scale)
         return rigid_transform(rotated.T, self.translation)
+
+    def _checked(self, fields: Fields) -> Fields:
+        scale = fields.get("scale", 1.0)
+        if isinstance(scale, int | float) and not scale > 0:
+            raise ValueError(f"Pose: scale must be positive, got {scale}")
+        for name, shape in ("rotation", (4,)), ("translation", (3,)), ("scale", ()):
+            if name in fields:
+                given = fields[name]
+                values = as_position(given) if name == "translation" else as_floats(given)
+                fields[name] = self._on_own_device(checks.geometry("Pose", name, values, shape))
+        return fields
 
 
 def placed(points: Sequence[Tensor], poses: Sequence[Pose]) -> Tensor:  # [V, 3] or [B, V, 3]

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rastergrad.ops.triangles.topology import unique_edges
 from rastergrad.render.mesh import Mesh
 
 MAX_SUBDIVISIONS = 10
@@ -17,21 +18,19 @@ def sphere(subdivisions: int = 4, radius: float = 1.0) -> Mesh:
         )
     vertices, faces = _icosahedron()
     for _ in range(subdivisions):
-        ends = torch.stack([faces, faces.roll(-1, 1)], -1).sort(-1).values
-        edges, middle = (ends[..., 0] * len(vertices) + ends[..., 1]).unique(return_inverse=True)
-        middle = middle + len(vertices)
+        ends, opposite = unique_edges(faces)
+        middle = opposite.roll(1, 1) + len(vertices)  # of the edge that leaves each corner
         corners = torch.stack([faces, middle, middle.roll(1, 1)], -1)
         faces = torch.cat([corners, middle[:, None]], 1).flatten(0, 1)
-        between = vertices[edges // len(vertices)] + vertices[edges % len(vertices)]
-        vertices = torch.cat([vertices, F.normalize(between, dim=1)])
+        vertices = torch.cat([vertices, F.normalize(vertices[ends].sum(0), dim=1)])
     return Mesh(radius * vertices, faces)
 
 
 def _icosahedron() -> tuple[Tensor, Tensor]:
     golden = (1 + 5**0.5) / 2
     rectangle = torch.tensor([[0, y, z] for y in (-1, 1) for z in (-golden, golden)])
-    vertices = F.normalize(torch.cat([rectangle.roll(turn, 1) for turn in range(3)]), dim=1)
-    # A face is three vertices that are all neighbours, in the order that turns outwards.
+    vertices = F.normalize(torch.cat([rectangle.roll(shift, 1) for shift in range(3)]), dim=1)
+    # A face is three vertices that are all neighbours, in the order that faces outwards.
     triples = torch.combinations(torch.arange(12), 3)
     corners = vertices[triples]
     faces = triples[((corners * corners.roll(1, 1)).sum(-1) > 0.4).all(1)]

@@ -1,23 +1,31 @@
 """Textures, and the materials that are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.parameters import Holder, as_floats, hold
+from rastergrad.render.parameters import Fields, Holder, as_floats, check_users
 
 
 class Texture(Holder):
     """A trainable image in linear light, and how it is sampled. UV (0, 0) is its top left.
 
-    `wrap` is one rule, or one for u and one for v. `anisotropy` is the most taps that a pixel
-    takes, and 1 gives trilinear filtering. `bias` is added to the mip level.
+    `image` is [H, W, C], or [B, H, W, C] with one for each view. `wrap` is one rule, or one for u
+    and one for v. `anisotropy` is the most taps that a pixel takes, and 1 gives trilinear
+    filtering. `bias` is added to the mip level.
     """
 
-    image: Tensor  # [H, W, C], or [B, H, W, C] with one image for each view
+    image: Tensor  # [H, W, C] or [B, H, W, C]
+    sampler: ops.Sampler
+    bias: float
+
+    FIELDS = "image", "filter", "wrap", "anisotropy", "sampler", "bias"
+    TRAINABLE = ("image",)
 
     def __init__(
         self,
@@ -29,17 +37,25 @@ class Texture(Holder):
         bias: float = 0.0,
     ) -> None:
         super().__init__()
-        checks.floating("Texture", "image", image, ("H", "W", "C"), ("B", "H", "W", "C"))
-        checks.image_size("Texture", "image", image.shape[-3:-1])
-        hold(self, "image", image, trainable=True)
-        wrap_u, wrap_v = (wrap, wrap) if isinstance(wrap, str) else wrap
-        self.sampler = ops.Sampler(filter, wrap_u, wrap_v, anisotropy).checked("Texture")
-        self.bias = bias
+        self.update(image=image, filter=filter, wrap=wrap, anisotropy=anisotropy, bias=bias)
 
     @classmethod
     def constant(cls, color: Sequence[float] | Tensor, size: tuple[int, int] = (1, 1)) -> "Texture":
         """A texture of `size` (height, width) that is `color` [C] everywhere."""
+        size = checks.image_size("Texture.constant", "size", size)
         return cls(as_floats(color).repeat(*size, 1))
+
+    @property
+    def filter(self) -> Filter:
+        return self.sampler.filter
+
+    @property
+    def wrap(self) -> tuple[Wrap, Wrap]:
+        return self.sampler.wrap_u, self.sampler.wrap_v
+
+    @property
+    def anisotropy(self) -> int:
+        return self.sampler.anisotropy
 
     @property
     def channels(self) -> int:
@@ -48,8 +64,7 @@ class Texture(Holder):
     @property
     def is_constant(self) -> bool:
         """Whether it is one texel that every lookup gives."""
-        wraps = self.sampler.wrap_u, self.sampler.wrap_v
-        return self.image.shape[:-1].numel() == 1 and "zeros" not in wraps
+        return self.image.shape[:-1].numel() == 1 and "zeros" not in self.wrap
 
     def forward(
         self,
@@ -57,25 +72,56 @@ class Texture(Holder):
         uv_derivatives: Tensor | None = None,  # [B, H, W, 2, 2]
         *,
         mask: Tensor | None = None,  # [B, H, W] bool
-    ) -> Tensor:  # [B, H, W, C]
+    ) -> Tensor:
+        """The colours [B, H, W, C] at `uv` [B, H, W, 2], filtered by its derivatives."""
         return ops.sample_texture(
             self.image, uv, uv_derivatives, sampler=self.sampler, bias=self.bias, mask=mask
         )
 
     def extra_repr(self) -> str:
-        return f"{list(self.image.shape)}, {self.sampler.filter}"
+        return f"{list(self.image.shape)}, {self.filter}"
+
+    def _checked(self, fields: Fields) -> Fields:
+        if "image" in fields:
+            image = fields["image"]
+            checks.floating("Texture", "image", image, ("H", "W", "C"), ("B", "H", "W", "C"))
+            checks.image_size("Texture", "image", image.shape[-3:-1])
+            fields["image"] = self._on_own_device(image)
+        changes: Fields = {
+            name: fields.pop(name) for name in ("filter", "anisotropy") if name in fields
+        }
+        if "wrap" in fields:
+            wrap = fields.pop("wrap")
+            changes["wrap_u"], changes["wrap_v"] = (wrap, wrap) if isinstance(wrap, str) else wrap
+        if changes or "sampler" in fields:
+            sampler = fields.get("sampler", getattr(self, "sampler", ops.Sampler()))
+            fields["sampler"] = sampler._replace(**changes).checked("Texture")
+        return fields
+
+
+def as_texture(where: str, name: str, value: Any) -> Texture:
+    if not isinstance(value, Texture | Tensor):
+        kind = type(value).__name__
+        raise ValueError(f"{where}: {name} must be a Texture or a tensor, got {kind}")
+    return value if isinstance(value, Texture) else Texture(value)
 
 
 class Material(Holder):
-    """What a face is made of: a colour, and optionally a one-channel opacity.
+    """What a face is made of: a colour [H, W, C], and optionally an opacity [H, W, 1].
 
     Colour is not premultiplied here. A material that is not `double_sided` is seen only from the
     side on which its corners run counter-clockwise. Under lights, `specular` is the strength of its
     highlights and `shininess` their Blinn-Phong exponent; both are frozen at first.
     """
 
+    texture: Texture
+    opacity: Texture | None
     specular: Tensor  # []
     shininess: Tensor  # []
+    double_sided: bool
+    name: str
+
+    FIELDS = "texture", "opacity", "double_sided", "specular", "shininess", "name"
 
     def __init__(
         self,
@@ -88,15 +134,48 @@ class Material(Holder):
         name: str = "",
     ) -> None:
         super().__init__()
-        texture = Texture(texture) if isinstance(texture, Tensor) else texture
-        opacity = Texture(opacity) if isinstance(opacity, Tensor) else opacity
-        if opacity is not None and opacity.channels != 1:
-            raise ValueError(f"Material: opacity must have 1 channel, got {opacity.channels}")
-        self.texture, self.opacity = texture, opacity
-        self.double_sided, self.name = double_sided, name
-        for field, value in ("specular", specular), ("shininess", shininess):
-            value = checks.geometry("Material", field, as_floats(value), ())
-            hold(self, field, value.to(texture.image.device), trainable=False)
+        self.update(
+            texture=texture,
+            opacity=opacity,
+            double_sided=double_sided,
+            specular=specular,
+            shininess=shininess,
+            name=name,
+        )
 
     def extra_repr(self) -> str:
         return f"name={self.name!r}, double_sided={self.double_sided}"
+
+    def _checked(self, fields: Fields) -> Fields:
+        if "texture" in fields:
+            texture = as_texture("Material", "texture", fields["texture"])
+            fields["texture"] = texture.to(getattr(self, "texture", texture).image.device)
+        device = (fields.get("texture") or self.texture).image.device
+        if fields.get("opacity") is not None:
+            opacity = as_texture("Material", "opacity", fields["opacity"])
+            if opacity.channels != 1:
+                raise ValueError(f"Material: opacity must have 1 channel, got {opacity.channels}")
+            fields["opacity"] = opacity.to(device)
+        for name in "specular", "shininess":
+            if name in fields:
+                value = checks.geometry("Material", name, as_floats(fields[name]), ())
+                fields[name] = value.to(device)
+        return fields
+
+
+class Materials(nn.ModuleList):
+    """Those of one mesh. One that is replaced must suit it."""
+
+    def __init__(self, materials: Iterable[Material] = ()) -> None:
+        super().__init__([_checked_material(material) for material in materials])
+
+    def __setitem__(self, index: int, material: nn.Module) -> None:
+        undo = partial(super().__setitem__, index, self[index])
+        super().__setitem__(index, _checked_material(material))
+        check_users(self, undo)
+
+
+def _checked_material(material: Any) -> Material:
+    if not isinstance(material, Material):
+        raise ValueError(f"Mesh: each material must be a Material, got {type(material).__name__}")
+    return material

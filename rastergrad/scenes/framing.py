@@ -24,7 +24,7 @@ def cameras_around(points: Tensor, views: int, size: int, *, fill: float = 0.9) 
 def zoomed_to(cameras: Camera, points: Tensor, fill: float) -> Camera:
     """Centred cameras, zoomed until `points` [N, 3] span `fill` of the frame.
 
-    All zoom alike, so that a turn looks steady.
+    All zoom alike, so that a turntable looks steady.
     """
     boxes = []
     for view in range(len(cameras)):

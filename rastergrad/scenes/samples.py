@@ -34,7 +34,7 @@ def knot(texels: int = 256, *, along: int = 360, around: int = 40) -> Mesh:
 
 def fish(texels: int = 256, *, along: int = 80, around: int = 48) -> Mesh:
     """A clownfish that faces +x with y up, about 2 long. Its texture is `texels` × `texels`."""
-    # Rings crowd at the ends, where the outline turns fastest.
+    # Rings crowd at the ends, where the profile bends fastest.
     u = (1 - torch.linspace(0, math.pi, along).cos()) / 2
     rings = _fish_surface(u[:, None], torch.arange(around) / around)
     return _tube(rings, u, Texture(_fish_skin(texels), wrap=("border", "repeat")))

@@ -65,16 +65,18 @@ class Scene(nn.Module):
         elif name == "lights":
             super().__setattr__(name, nn.ModuleList(value).to(self._device))
         elif name == "background" and isinstance(value, Environment):
-            self._parameters.pop(name, None)
-            self._buffers.pop(name, None)
+            if hasattr(self, name):
+                delattr(self, name)
             super().__setattr__(name, value.to(self._device))
         elif name == "background":
-            hold(
-                self,
-                name,
-                None if value is None else as_floats(value).to(self._device),
-                trainable=False,
-            )
+            color = None if value is None else as_floats(value).to(self._device)
+            if color is not None:
+                shapes = (), ("C",), ("H", "W", "C"), ("B", "H", "W", "C")
+                checks.floating("Scene", "background", color, *shapes)
+            old = getattr(self, name, None)
+            hold(self, name, color, trainable=isinstance(old, nn.Parameter) and old.requires_grad)
+        elif name != "poses" and name in getattr(self, "poses", ()):
+            self.add(name, value)  # which refuses it
         else:
             super().__setattr__(name, value)
 
@@ -94,7 +96,8 @@ class Scene(nn.Module):
         return sorted(self.poses, key=lambda name: isinstance(getattr(self, name), PointCloud))
 
     @property
-    def bounds(self) -> Tensor:  # [2, 3] least and greatest corner, as posed
+    def bounds(self) -> Tensor:
+        """The least and greatest corner of the posed objects, [2, 3]."""
         with torch.no_grad():
             parts = [
                 placed([_points_of(getattr(self, name))], [pose]).reshape(-1, 3)
@@ -112,8 +115,9 @@ class Scene(nn.Module):
         shader: Shader | None = None,
         layers: int | None = None,
     ) -> Rendering:
-        """Colour, alpha and depth, differentiable in everything in the scene and in the cameras.
+        """Colour [B, H, W, C], alpha [B, H, W, 1] and depth [B, H, W], for B cameras.
 
+        They are differentiable in everything in the scene, and in the cameras.
         The background goes into the colour; alpha stays that of the objects. A `shader` takes the
         place of the lights. `supersample` n draws n × n samples in each pixel. For `layers`, see
         `TextureRenderer`.
@@ -141,7 +145,8 @@ class Scene(nn.Module):
         options = DrawOptions(shader, layers, supersample, normals, object_ids)
         device, batched = _points_of((meshes or clouds)[0]).device, []
         if meshes:
-            mesh = MergedMesh(meshes, placed([mesh.vertices for mesh in meshes], mesh_poses))
+            vertices = placed([mesh.vertices for mesh in meshes], mesh_poses)
+            mesh = MergedMesh(meshes, vertices, [pose.scale for pose in mesh_poses])
             batched += mesh.batched
         if clouds:
             positions = placed([cloud.positions for cloud in clouds], cloud_poses)
@@ -159,8 +164,9 @@ class Scene(nn.Module):
 
     def _posed(self, kind: type) -> tuple[list[Any], list[Pose]]:
         """The objects of one kind, and their poses."""
-        names = [name for name in self.poses if isinstance(self._modules[name], kind)]
-        return [self._modules[name] for name in names], [self.poses[name] for name in names]
+        objects = [(getattr(self, name), pose) for name, pose in self.poses.items()]
+        chosen = [(thing, pose) for thing, pose in objects if isinstance(thing, kind)]
+        return [thing for thing, _ in chosen], [pose for _, pose in chosen]
 
     def _empty_mesh(self, device: torch.device) -> Mesh:
         """With the background's channels, and on its device."""
