@@ -1,114 +1,107 @@
-"""From the arrays that a file holds to a checked `Mesh`, and back."""
-
-from collections.abc import Sequence
+"""From what a file holds to a checked `Mesh` that is one surface."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rastergrad.files.images import split_alpha
-from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.mesh import Mesh, bounding_box
-from rastergrad.render.mesh_fields import DEFAULT_GREY
-from rastergrad.render.texture import Material, Texture
+from rastergrad import ops
+from rastergrad.files.errors import NoFaces
+from rastergrad.files.materials import make_materials
+from rastergrad.files.model import FLAT, Model, positions_tensor
+from rastergrad.render.attributes import distinct_corners
+from rastergrad.render.mesh import Mesh
+from rastergrad.render.parameters import Fields
+from rastergrad.render.welding import first_twins, joined, places
+from rastergrad.render.winding import consistently_wound, faces_at, open_vertices
 
-WHITE = 1.0, 1.0, 1.0
-# float32 will do if it moves no point by more than this share of the model's size.
-_ROUNDING_ALLOWED = 1e-5
-
-
-def positions_tensor(positions: np.ndarray) -> Tensor:  # [V, 3]
-    """float32, unless the model is so far from the origin that it would lose its shape."""
-    exact = torch.from_numpy(np.ascontiguousarray(positions))
-    rounded = exact.float()
-    if exact.dtype != torch.float64 or not len(exact):
-        return rounded
-    low, high = bounding_box(exact)
-    lost = (rounded - exact).nan_to_num(posinf=torch.inf).abs().max()
-    return exact if lost > _ROUNDING_ALLOWED * (high - low).norm() else rounded
+# A file without normals marks a hard edge by splitting it. A UV seam bends less than this cosine.
+_HARD_EDGE = 0.8
+_FRAMES = "normal", "tangent"
 
 
-def check_indices(what: str, indices: np.ndarray, count: int, first: int = 0) -> None:
-    """`first` is the number that the file's format gives to index 0."""
-    wrong = (indices < 0) | (indices >= count)
-    if wrong.any():
-        raise ValueError(
-            f"{what} index {indices[wrong][0] + first} is out of range: there are {count}"
-        )
+def make_mesh(model: Model) -> Mesh:
+    if not len(model.faces):
+        raise NoFaces
+    if not (finite := np.isfinite(model.vertices)).all():
+        raise ValueError(f"vertex {finite.all(1).argmin()} (from 0) is not finite")
+    fields: Fields = {"vertices": positions_tensor(model.vertices), "faces": _tensor(model.faces)}
+    fields |= {name: _tensor(values) for name, values in model.attributes.items()}
+    groups = torch.as_tensor(model.smoothing, dtype=torch.int32)
+    is_flat, twins = bool((groups == FLAT).all()), torch.arange(len(model.vertices))
+    if "normals" in fields and not _are_directions(fields["normals"]).any():
+        fields = {name: value for name, value in fields.items() if not name.startswith(_FRAMES)}
+    if model.is_split:
+        twins = _twins(fields["vertices"], fields["faces"], model.parts)
+        if "normals" not in fields and not is_flat:
+            fields |= _hard_edges(fields["vertices"], fields["faces"], twins)
+    fields = joined(fields, twins)
+    if "normals" in fields or groups.min() != groups.max():
+        _complete_normals(fields, groups)
+    if model.face_materials is not None:
+        fields["face_materials"] = _tensor(model.face_materials)
+    fields |= make_materials(model.looks, fields)
+    return Mesh(**fields, smooth="normals" in fields or not is_flat)
 
 
-def plain_color(colored_vertices: bool) -> Sequence[float]:
-    """The colour of faces without a material."""
-    return WHITE if colored_vertices else [DEFAULT_GREY] * 3
+def _tensor(array: np.ndarray) -> Tensor:
+    dtype = np.float32 if array.dtype.kind == "f" else np.int32
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def make_material(
-    name: str,
-    color: Sequence[float],  # [3] linear light
-    image: Tensor | None = None,  # [H, W, C] linear light, multiplied by `color`
-    opacity: Tensor | None = None,  # [H, W, 1]
-    *,
-    wrap: Wrap | tuple[Wrap, Wrap] = "repeat",
-    filter: Filter = "bilinear",
-    double_sided: bool = True,
-) -> Material:
-    factor = torch.tensor(color, dtype=torch.float32).view(1, 1, 3)
-    image = factor if image is None else split_alpha(image)[0] * factor
-    if opacity is None or bool((opacity >= 1).all()):
-        cover = None
-    else:
-        cover = Texture(opacity.clone(), wrap=wrap, filter=filter)
-    texture = Texture(image, wrap=wrap, filter=filter)
-    return Material(texture, opacity=cover, double_sided=double_sided, name=name)
+def _twins(vertices: Tensor, faces: Tensor, parts: np.ndarray | None) -> Tensor:
+    """For each vertex, the first [V] that is the same point of the surface.
+
+    Only borders join, first within each part, so that closed objects which touch stay apart.
+    """
+    twins = torch.arange(len(vertices))
+    for owners in [None] if parts is None else [torch.from_numpy(parts), None]:
+        if owners is None and parts is not None:
+            faces = twins[faces].int()
+        is_used = torch.zeros_like(twins, dtype=torch.bool).index_fill_(0, faces.flatten().long(), True)
+        is_loose = ~is_used & (twins == torch.arange(len(twins)))
+        chosen = (open_vertices(faces, len(vertices)) | is_loose).nonzero()[:, 0]
+        keys = places(vertices, faces, chosen)
+        keys = keys if owners is None else torch.cat([keys, owners[chosen, None]], 1)
+        twins = torch.arange(len(twins)).index_put_((chosen,), chosen[first_twins(keys)])[twins]
+    return twins
 
 
-def make_mesh(
-    vertices: np.ndarray,  # [V, 3]
-    faces: np.ndarray,  # [F, 3]
-    materials: Sequence[Material],
-    face_materials: np.ndarray,  # [F]
-    uv: np.ndarray | None = None,  # [T, 2], origin top left
-    uv_faces: np.ndarray | None = None,  # [F, 3]
-    colors: Tensor | None = None,  # [V, 3] linear light
-) -> Mesh:
-    if not len(faces):
-        raise ValueError("holds no faces; is it a point cloud, or truncated?")
-    if not np.isfinite(vertices).all():
-        raise ValueError(f"vertex {np.isfinite(vertices).all(1).argmin()} (from 0) is not finite")
-
-    def indices(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int32))
-
-    mesh = Mesh(
-        positions_tensor(vertices),
-        indices(faces),
-        uv=None if uv is None else torch.from_numpy(uv.astype(np.float32)),
-        uv_faces=None if uv_faces is None else indices(uv_faces),
-        materials=materials,
-        face_materials=indices(face_materials),
-        colors=colors,
-    )
-    if colors is not None and uv is None and len(materials) == 1:
-        mesh.texture.requires_grad_(False)  # as in a `Mesh` that is given only colours
-    return mesh
+def _hard_edges(vertices: Tensor, faces: Tensor, twins: Tensor) -> Fields:
+    """The normals [V, 3] that split vertices have at a crease, and zero elsewhere."""
+    moved = twins != torch.arange(len(twins))
+    faces = faces_at(faces, moved.index_fill(0, twins[moved], True))
+    used, faces = faces.unique(return_inverse=True)
+    seams, points = twins[used].unique(return_inverse=True)[1], vertices[used]
+    wound = consistently_wound(seams[faces], len(used))
+    faces = faces.where((wound == seams[faces]).all(1, keepdim=True), faces.flip(1))
+    apart = ops.vertex_normals(points, faces).float()
+    together = ops.vertex_normals(points.index_put((seams,), points), wound)[seams]
+    hard = ((apart * together).sum(1) < _HARD_EDGE) & apart.any(1)
+    if not hard.any():
+        return {}
+    return {"normals": torch.zeros(len(twins), 3).index_put_((used[hard],), apart[hard])}
 
 
-def flip_v(uv: np.ndarray) -> np.ndarray:
-    """Between our UVs [T, 2] and those of OBJ and PLY, whose origin is the bottom left."""
-    return np.stack([uv[:, 0], 1 - uv[:, 1]], 1)
+def _are_directions(normals: Tensor) -> Tensor:  # [N, 3] -> [N] bool
+    lengths = torch.linalg.vector_norm(normals, dim=1)
+    return (lengths > 0) & (lengths < torch.inf)
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()
-
-
-def faces_by_material(mesh: Mesh) -> list[np.ndarray]:
-    """The indices of each material's faces."""
-    if mesh.face_materials is None:
-        return [np.arange(len(mesh.faces))]
-    owners = as_array(mesh.face_materials)
-    return [np.flatnonzero(owners == index) for index in range(len(mesh.materials))]
-
-
-def is_constant(texture: Texture) -> bool:
-    return texture.image.shape[:2] == (1, 1)
+def _complete_normals(fields: Fields, groups: Tensor) -> None:
+    """Corners without a normal get the mean of their smoothing group's faces at that vertex."""
+    faces, normals = fields["faces"], fields.get("normals", torch.zeros(1, 3))
+    given = _are_directions(normals)
+    if given.all():
+        return
+    indices = fields.get("normal_faces", faces if "normals" in fields else torch.zeros_like(faces))
+    fields["normals"] = normals.where(given[:, None], 0.0)
+    if (kept := given[indices]).all():
+        return
+    own = groups.max() + 1 + torch.arange(len(faces), dtype=torch.int32)
+    groups = own.where(groups == FLAT, groups)[:, None].expand(-1, 3)
+    fans, corners = distinct_corners(faces, groups)
+    points = fields["vertices"][faces.flatten()[corners]]
+    blended = ops.vertex_normals(points, consistently_wound(fans, len(points))).float()
+    indices = indices.where(kept, fans + len(normals))
+    fields["normal_faces"], corners = distinct_corners(indices)
+    fields["normals"] = torch.cat([normals, blended])[indices.flatten()[corners]]

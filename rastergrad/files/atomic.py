@@ -1,6 +1,7 @@
 """Writing files whole or not at all."""
 
 import secrets
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -26,8 +27,8 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 
 def check_writable(outputs: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
-    """Refuse an output that is a folder, lies below a file, or is an input under any name."""
-    sources = list(inputs)
+    """Refuse an output that is a folder, is an input under any name, or cannot be written."""
+    sources, tried = list(inputs), set()
     for output in outputs:
         with blaming(output):
             if output.is_dir():
@@ -35,5 +36,16 @@ def check_writable(outputs: Iterable[Path], inputs: Iterable[Path] = ()) -> None
             folder = next(parent for parent in output.absolute().parents if parent.exists())
             if not folder.is_dir():
                 raise FileError(output, f"{folder} is not a folder")
-            if output.exists() and any(output.samefile(source) for source in sources):
+            if output.exists() and any(s.exists() and output.samefile(s) for s in sources):
                 raise FileError(output, "is an input and would be replaced; choose another output")
+            if folder not in tried:
+                _try_writing(folder)
+                tried.add(folder)
+
+
+def _try_writing(folder: Path) -> None:
+    """Permissions do not tell: a disk may be read-only, or a share refuse."""
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"{folder} cannot be written to ({error.strerror})") from error

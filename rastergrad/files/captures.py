@@ -1,24 +1,24 @@
 """Photos with their cameras."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rastergrad.files import colmap, transforms
+from rastergrad.files.decoding import stored_size
 from rastergrad.files.errors import FileError, PathLike, blaming
-from rastergrad.files.images import stored_size
-from rastergrad.files.references import child_named
+from rastergrad.files.layouts import find_capture
+from rastergrad.files.references import Listings
 from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
 from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
+from rastergrad.render.point_cloud import PointCloud
 
-_MODEL_FOLDERS = ".", "sparse/0", "sparse"
-_TRANSFORMS_NAMES = "transforms.json", "transforms_train.json"
 _MASK_SUFFIXES = ".png", ".jpg", ".jpeg"
 
 
@@ -29,8 +29,10 @@ class Capture:
     views: Sequence[View]
     skipped: dict[str, str] = field(default_factory=dict)  # why, by the photo's name
     sources: Sequence[Path] = ()  # the files that give the cameras
-    # nerfstudio turns the world that COLMAP solved by this matrix. A mesh may be in either.
+    # nerfstudio rotates the world that COLMAP solved by this matrix. A mesh may be in either.
     world_from_original: Tensor | None = None  # [4, 4]
+    read_points: Callable[[], PointCloud | None] | None = None
+    others: Sequence[Path] = ()  # whatever else belongs to it, such as the photos that are skipped
 
     @classmethod
     def from_tensors(
@@ -39,6 +41,7 @@ class Capture:
         photos: Tensor,  # [B, H, W, 3], or 4 with a mask; linear light if float, sRGB if uint8
         masks: Tensor | None = None,  # [B, H, W], 0 where a photo must not be used
     ) -> "Capture":
+        """From `photos` [B, H, W, 3 or 4] and `masks` [B, H, W], for B `cameras`."""
         where, count = "Capture.from_tensors", len(cameras)
         checks.shape(where, "photos", photos, *((count, *cameras.size, c) for c in (3, 4)))
         if not photos.is_floating_point() and photos.dtype != torch.uint8:
@@ -67,17 +70,22 @@ class Capture:
             center=torch.cat([camera.center for camera in cameras]),
         )
 
-    def photos(self, size: tuple[int, int] | None = None) -> Tensor:  # [B, H, W, 4]
-        """What `cameras.resized(size)` see: undistorted linear RGB, and 1 where it may be used."""
+    @cached_property
+    def points(self) -> PointCloud | None:
+        """The sparse points [P, 3] in the cameras' world, with colours; None if there are none."""
+        return None if self.read_points is None else self.read_points()
+
+    def photos(self, size: tuple[int, int] | None = None) -> Tensor:
+        """[B, H, W, 4] for `cameras.resized(size)`: undistorted linear RGB, and 1 where usable."""
         size = size or self.cameras.size
         return torch.stack([view.read(size) for view in self.views])
 
     def batch(
         self, side: int, like: Tensor
-    ) -> tuple[Camera, Tensor, Tensor]:  # photos [B, H, W, 3], masks [B, H, W, 1]
-        """All that a training loop needs, at most `side` pixels wide and high.
+    ) -> tuple[Camera, Tensor, Tensor]:
+        """Cameras, photos [B, H, W, 3] and masks [B, H, W, 1], at most `side` pixels a side.
 
-        It is on the device of the geometry `like`, and the cameras are in that dtype.
+        All is on the device of the geometry `like`, and the cameras are in that dtype.
         """
         cameras = self.cameras
         cameras = cameras.resized(size_within(cameras.size, side)).to(like.dtype).to(like.device)
@@ -86,63 +94,63 @@ class Capture:
 
     @property
     def files(self) -> list[Path]:
-        images = (source for view in self.views for source in (view.photo, view.mask))
-        return [*self.sources, *(source for source in images if isinstance(source, Path))]
+        images = (each for view in self.views for each in (view.photo, view.mask, view.exclusion))
+        return [*self.sources, *self.others, *(each for each in images if isinstance(each, Path))]
 
 
 def load_capture(path: PathLike, *, masks: PathLike | None = None) -> Capture:
     """A folder with a COLMAP model or a transforms.json, or the path of either.
 
     `masks` is a folder of images, named like the photos, that are black where those must not be
-    used. A photo that is missing, or has another shape than its camera, is skipped with a warning.
+    used; by default, the capture's own masks/. A photo that is missing, or has another shape than
+    its camera, is skipped with a warning.
     """
-    path = Path(path)
+    path, listings = Path(path), Listings()
     with blaming(path):
-        listed = _read_cameras(path)
-        views, skipped = [], {}
-        for view in sorted(listed.views, key=lambda view: view.name):
-            matched = _matched_to_photo(view)
+        layout = find_capture(path, listings)
+        views, skipped, others = [], {}, list(layout.others)
+        for view in sorted(layout.views, key=lambda view: view.name):
+            matched = _matched_to_photo(view, listings)
             if isinstance(matched, View):
                 views.append(matched)
             else:
                 skipped[view.name] = matched
+                others += [each for each in (view.photo, view.mask) if isinstance(each, Path)]
         if not views:
             cause = next(iter(skipped.values()), "it lists none")
             raise ValueError(f"no photo can be used: {cause}")
     for name, cause in skipped.items():
         warnings.warn(f"{name} is skipped: {cause}", stacklevel=2)
     if masks is not None:
-        views = _with_masks(views, Path(masks))
-    return replace(listed, views=[_checked_mask(view) for view in views], skipped=skipped)
+        views = _with_masks(views, Path(masks), listings, is_given=True)
+    elif layout.masks is not None:
+        views = _with_masks(views, layout.masks, listings, is_given=False)
+    for view in views:
+        _check_masks(view)
+    applied = layout.world_from_original
+    return Capture(
+        views,
+        skipped,
+        layout.sources,
+        None if applied is None else torch.from_numpy(applied),
+        layout.read_points,
+        others,
+    )
 
 
-def _read_cameras(path: Path) -> Capture:
-    """COLMAP's model comes first, because the NeRF tools move the world that the mesh is in."""
-    path.stat()
-    if path.is_dir():
-        for files in filter(None, (colmap.model_files(path / name) for name in _MODEL_FOLDERS)):
-            beside = (folder / "images" for folder in (path, path / "..", path / "../.."))
-            photos = next(filter(Path.is_dir, beside), path)
-            return Capture(colmap.read_views(files[0], files[1], photos), sources=files)
-        found = next(filter(None, (child_named(path, name) for name in _TRANSFORMS_NAMES)), None)
-        if found is None:
-            raise ValueError("holds neither transforms.json nor a COLMAP model in sparse/0")
-        path = found
-    views, applied = transforms.read_views(path)
-    return Capture(views, {}, [path], None if applied is None else torch.from_numpy(applied))
-
-
-def _matched_to_photo(view: View) -> View | str:
+def _matched_to_photo(view: View, listings: Listings) -> View | str:
     """The view with its camera at the photo's size, or the reason why that cannot be."""
     assert isinstance(view.photo, Path)
-    photo = child_named(view.photo.parent, view.photo.name)
+    photo = listings.child(view.photo.parent, view.photo.name)
     if photo is None or not photo.is_file():
         return f"{view.photo} does not exist"
     with blaming(photo):
-        (height, width), turned = stored_size(photo)
+        (height, width), rotated = stored_size(photo)
     for size, upright in ((height, width), False), ((width, height), True):
-        if _same_shape(size, view.camera.size) and (turned or not upright):
-            return replace(view, camera=view.camera.resized(size), photo=photo, upright=upright)
+        if _same_shape(size, view.camera.size) and (rotated or not upright):
+            exclusion = listings.child(photo.parent, f"dynamic_mask_{photo.stem}.png")
+            camera = view.camera.resized(size)
+            return replace(view, camera=camera, photo=photo, upright=upright, exclusion=exclusion)
     solved = f"{view.camera.size[1]}×{view.camera.size[0]}"
     return f"{photo} is {width}×{height}, which is not the shape of its camera, {solved}"
 
@@ -152,27 +160,32 @@ def _same_shape(a: tuple[int, int], b: tuple[int, int]) -> bool:
     return abs(a[0] * b[1] - a[1] * b[0]) <= 1.5 * max(*a, *b)
 
 
-def _with_masks(views: list[View], folder: Path) -> list[View]:
-    def find(view: View) -> Path | None:
+def _with_masks(views: list[View], folder: Path, listings: Listings, *, is_given: bool) -> list[View]:
+    """Masks that the user gives take the place of those that the capture's files name."""
+
+    def find(view: View) -> Path | Tensor | None:
         name = folder / view.name
         names = (stem + suffix for suffix in _MASK_SUFFIXES for stem in (name.name, name.stem))
-        return next(filter(None, (child_named(name.parent, each) for each in names)), None)
+        found = next(filter(None, (listings.child(name.parent, each) for each in names)), None)
+        return found if is_given or view.mask is None else view.mask
 
     with blaming(folder):
         folder.stat()
         masks = [find(view) for view in views]
-        if not any(masks):
-            raise ValueError(f"holds no mask named like a photo, such as {views[0].name}.png")
-    if bare := [view.name for view, mask in zip(views, masks, strict=True) if mask is None]:
-        warnings.warn(f"{folder} holds no mask for {', '.join(bare)}", stacklevel=3)
+    bare = [view.name for view, mask in zip(views, masks, strict=True) if mask is None]
+    if len(bare) == len(views) and is_given:
+        raise FileError(folder, f"holds no mask named like a photo, such as {bare[0]}.png")
+    if bare:
+        named = ", ".join(bare[:5]) + f" and {len(bare) - 5} more" * (len(bare) > 5)
+        warnings.warn(f"{folder} holds no mask for {named}", stacklevel=3)
     return [replace(view, mask=mask or view.mask) for view, mask in zip(views, masks, strict=True)]
 
 
-def _checked_mask(view: View) -> View:
-    if isinstance(view.mask, Path):
-        with blaming(view.mask):
-            (height, width), turned = stored_size(view.mask)
-        size = (width, height) if turned and view.upright else (height, width)
-        if not _same_shape(size, view.camera.size):
-            raise FileError(view.mask, f"is {width}×{height}, which is not the shape of its photo")
-    return view
+def _check_masks(view: View) -> None:
+    for mask in view.mask, view.exclusion:
+        if isinstance(mask, Path):
+            with blaming(mask):
+                (height, width), rotated = stored_size(mask)
+            size = (width, height) if rotated and view.upright else (height, width)
+            if not _same_shape(size, view.camera.size):
+                raise FileError(mask, f"is {width}×{height}, which is not the shape of its photo")

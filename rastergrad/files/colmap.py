@@ -1,4 +1,4 @@
-"""The cameras of a COLMAP model, as text or binary.
+"""The cameras and points of a COLMAP model, as text or binary.
 
 pycolmap is not used: it bundles GPL code, and hangs on a count that its file cannot hold.
 """
@@ -6,39 +6,62 @@ pycolmap is not used: it bundles GPL code, and hangs on a count that its file ca
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from rastergrad.files.errors import FileError, blaming
-from rastergrad.files.gltf import quaternion_matrix
 from rastergrad.files.lenses import MODELS, make_lens, parameter_names
-from rastergrad.files.references import child_named
+from rastergrad.files.model import linear_colors, make_cloud
+from rastergrad.files.references import Listings
+from rastergrad.files.rotations import quaternion_matrices
 from rastergrad.files.views import View, make_camera
+from rastergrad.render.point_cloud import PointCloud
 
 CameraRecord = tuple[int, str, int, int, list[float]]  # id, model, width, height, parameters
 ImageRecord = tuple[list[float], int, str]  # quaternion and translation, camera id, name
-_BYTES_PER_OBSERVATION = 24
+_BYTES_PER_OBSERVATION, _BYTES_PER_SIGHTING = 24, 8
+_POINT = struct.Struct("<8x3d3B8xQ")  # position, colour, and the number of its sightings
 
 
-def model_files(folder: Path) -> list[Path]:
-    """The cameras file and the images file, or nothing if `folder` holds no model."""
+class Files(NamedTuple):
+    cameras: Path
+    images: Path
+    points: Path | None
+
+
+def model_files(folder: Path, listings: Listings) -> Files | None:
+    """None if `folder` holds no model."""
     for suffix in ".bin", ".txt":
-        cameras, images = (child_named(folder, name + suffix) for name in ("cameras", "images"))
+        cameras, images, points = (
+            listings.child(folder, name + suffix) for name in ("cameras", "images", "points3D")
+        )
         if cameras and images:
-            return [cameras, images]
+            return Files(cameras, images, points)
         if cameras:
             raise FileError(folder / f"images{suffix}", "No such file or directory")
-    return []
+    return None
 
 
-def read_views(cameras_file: Path, images_file: Path, photos: Path) -> list[View]:
+def read_points(path: Path, world_from_model: np.ndarray) -> PointCloud | None:
+    with blaming(path):
+        rows = _binary_points(path) if path.suffix.lower() == ".bin" else _text_points(path)
+        table = np.array(list(rows), float).reshape(-1, 6)
+        if not np.isfinite(table).all():
+            raise ValueError("a point's numbers must be finite")
+        positions = table[:, :3] @ world_from_model[:3, :3].T + world_from_model[:3, 3]
+        colors = linear_colors(table[:, 3:].clip(0, 255).astype(np.uint8))
+        return make_cloud(positions, colors) if len(table) else None
+
+
+def read_views(files: Files) -> list[View]:
+    """Their photos are mere names."""
+    cameras_file, images_file, _ = files
     binary = cameras_file.suffix.lower() == ".bin"
     cameras = {}
     with blaming(cameras_file):
-        for number, model, width, height, values in (_binary_cameras if binary else _text_cameras)(
-            cameras_file
-        ):
+        records = _binary_cameras(cameras_file) if binary else _text_cameras(cameras_file)
+        for number, model, width, height, values in records:
             names = parameter_names(model)
             if len(values) != len(names):
                 raise ValueError(f"{model} needs {len(names)} parameters, got {len(values)}")
@@ -53,10 +76,10 @@ def read_views(cameras_file: Path, images_file: Path, photos: Path) -> list[View
             if number not in cameras:
                 raise ValueError(f"{name} uses camera {number}, which {cameras_file.name} lacks")
             camera_from_world = np.eye(4)
-            camera_from_world[:3] = np.column_stack([quaternion_matrix(*pose[:4]), pose[4:]])
+            camera_from_world[:3] = np.column_stack([quaternion_matrices(pose[:4]), pose[4:]])
             (intrinsics, lens), name = cameras[number], name.replace("\\", "/")
             views.append(
-                View(name, make_camera(camera_from_world, *intrinsics), photos / name, lens)
+                View(name, make_camera(camera_from_world, *intrinsics), Path(name), lens)
             )
     return views
 
@@ -83,6 +106,23 @@ def _text_images(path: Path) -> Iterator[ImageRecord]:
             yield [float(word) for word in words[1:8]], int(words[8]), words[9]
         elif line:
             raise ValueError(f"truncated or malformed at {line[:60]!r}")
+
+
+def _text_points(path: Path) -> Iterator[list[str]]:
+    for line in filter(None, _lines(path)):
+        if len(words := line.split(maxsplit=8)) < 8:
+            raise ValueError(f"truncated or malformed at {line[:60]!r}")
+        yield words[1:7]
+
+
+def _binary_points(path: Path) -> Iterator[list[float]]:
+    data, offset = path.read_bytes(), 8
+    for _ in range(*struct.unpack_from("<Q", data)):
+        *row, sightings = _POINT.unpack_from(data, offset)
+        offset += _POINT.size + sightings * _BYTES_PER_SIGHTING
+        yield row
+    if offset > len(data):
+        raise ValueError("truncated within its last point")
 
 
 def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:

@@ -5,6 +5,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 PathLike = str | os.PathLike[str]
 
 
@@ -19,11 +21,19 @@ class FileError(ValueError):
         return f"{path}: {' '.join(cause.split())}"
 
 
+class NoFaces(ValueError):
+    """A model's file is sound, but it is no mesh."""
+
+    def __init__(self) -> None:
+        super().__init__("holds no faces; is it truncated, or a point cloud for load_points?")
+
+
 @contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
     """Turn whatever goes wrong with one file into a `FileError` that names it."""
     try:
-        yield
+        with np.errstate(all="ignore"):  # what is not finite is refused afterwards
+            yield
     except FileError:
         raise
     except OSError as error:

@@ -93,7 +93,9 @@ def make_lens(model: str, parameters: dict[str, float]) -> Lens:
     """From `parameters` under the names of `MODELS`. Those that are absent are 0."""
 
     def get(name: str) -> float:
-        return float(parameters.get(name, 0))
+        if not math.isfinite(value := float(parameters.get(name, 0))):
+            raise ValueError(f"a lens's {name} must be finite, got {value}")
+        return value
 
     def series(letter: str) -> tuple[float, ...]:
         factors = [get(f"{letter}{power}") for power in range(1, 7)]

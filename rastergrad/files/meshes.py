@@ -1,42 +1,80 @@
 """Loading and saving meshes, by the file's extension."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from rastergrad.files import glb, gltf, obj, ply_mesh
+import torch
+
+from rastergrad.files import draco, obj, obj_writer, ply_mesh, stl
+from rastergrad.files.assembly import make_mesh
 from rastergrad.files.atomic import write_files
 from rastergrad.files.errors import PathLike, blaming
+from rastergrad.files.gltf import reader as gltf
+from rastergrad.files.gltf import writer as glb
+from rastergrad.files.model import Model
 from rastergrad.files.references import References
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.texture import Texture
 
-_READERS = {".obj": obj.read, ".ply": ply_mesh.read, ".gltf": gltf.read, ".glb": gltf.read}
-_ENCODERS = {".glb": glb.encode, ".obj": obj.encode, ".ply": ply_mesh.encode}
+_READERS = {
+    ".obj": obj.read,
+    ".ply": ply_mesh.read,
+    ".gltf": gltf.read,
+    ".glb": gltf.read,
+    ".stl": stl.read,
+    ".drc": draco.read,
+}
+_ENCODERS = {".glb": glb.encode, ".obj": obj_writer.encode, ".ply": ply_mesh.encode}
 
 
-def load_mesh(path: PathLike) -> Mesh:
-    """A whole OBJ, PLY, glTF or GLB file as one mesh, with its materials in linear light.
+def load_mesh(path: PathLike, *, root: PathLike | None = None) -> Mesh:
+    """A whole OBJ, PLY, glTF, GLB, STL or Draco file as one mesh, in linear light.
 
-    Vertices are float32, or float64 where that would lose the shape, as in map coordinates.
+    Vertices [V, 3] that the file splits at seams are joined. They are float32, or float64 where
+    that would lose the shape, as in map coordinates. The model may name files in its own folder
+    and in `root`, and below those. What it has and a `Mesh` lacks is named in a warning.
     """
-    return load_mesh_and_sources(path)[0]
+    with reading(path, root) as references:
+        return make_mesh(read_model(references))
 
 
-def load_mesh_and_sources(path: PathLike) -> tuple[Mesh, list[Path]]:
-    """`load_mesh`, and every file that it read."""
-    references = References(Path(path))
+@contextmanager
+def reading(path: PathLike, root: PathLike | None = None) -> Iterator[References]:
+    """For one model. Any fault is laid to it, and what was left out is named at the end."""
+    references = References(Path(path), None if root is None else Path(root))
     with blaming(path):
         references.model.stat()
-        reader = _READERS.get(references.model.suffix.lower())
-        if reader is None:
-            raise ValueError(f"meshes are read from {', '.join(_READERS)} files")
-        return reader(references.model, references), references.found
+        yield references
+    if references.left_out:
+        references.warn(f"it is read without {', '.join(references.left_out)}")
+
+
+def read_model(references: References) -> Model:
+    reader = _READERS.get(references.model.suffix.lower())
+    if reader is None:
+        raise ValueError(f"models are read from {', '.join(_READERS)} files")
+    return reader(references.model, references)
+
+
+def load_geometry(path: PathLike) -> tuple[Mesh, list[Path]]:
+    """For a mesh that gets a new texture: without its own, and with every file that it names."""
+    with reading(path) as references:
+        references.reads_images = False
+        mesh = make_mesh(read_model(references))
+        references.left_out.clear()
+    return mesh, references.found
 
 
 def save_mesh(path: PathLike, mesh: Mesh) -> None:
-    """Write a GLB, an OBJ with its MTL and PNGs, or a PLY, which holds no textures."""
+    """Write a GLB, an OBJ with its MTL and PNGs, or a PLY, which holds no textures.
+
+    What the format cannot hold is named in a warning.
+    """
     write_files(encode_mesh(Path(path), mesh))
 
 
+@torch.no_grad()
 def encode_mesh(path: Path, mesh: Mesh) -> dict[Path, bytes]:
     """The files that `save_mesh` would write."""
     with blaming(path):

@@ -1,26 +1,23 @@
-"""The materials of OBJ files."""
+"""Reading the materials of OBJ files."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from rastergrad.files import assembly
-from rastergrad.files.images import encode_image, split_alpha
+from rastergrad.files.model import WHITE, Look
 from rastergrad.files.references import References
 from rastergrad.ops.sampling.sampler import Wrap
-from rastergrad.render.mesh import Mesh
-from rastergrad.render.srgb import linear_to_srgb
-from rastergrad.render.texture import Material
-
-Definition = dict[str, str]  # what follows each keyword, which is in lower case
 
 _OPTION = re.compile(
     r"(?:^|\s)-(?:(o|s|t|mm|bm|boost|texres)((?:\s+[-+]?[\d.]+(?:e[-+]?\d+)?(?=\s|$)){1,3})"
     r"|(clamp|blendu|blendv|cc|type|imfchan|colorspace)\s+(\S+))"
 )
+_OTHER_MAPS = "bump", "disp", "decal", "norm", "refl"
 
 
 class TextureMap(NamedTuple):
@@ -30,96 +27,141 @@ class TextureMap(NamedTuple):
     wrap: Wrap
 
 
+class Definition(NamedTuple):
+    name: str
+    statements: dict[str, str]  # what follows each keyword, which is in lower case
+    library: Path | None = None
+
+    def texture_map(self, keyword: str) -> TextureMap:
+        statement = self.statements.get(keyword, "")
+        options = {a or c: (b or d).split() for a, b, c, d in _OPTION.findall(statement)}
+        scale, offset = [*options.get("s", []), 1, 1], [*options.get("o", []), 0, 0]
+        return TextureMap(
+            _OPTION.sub("", statement).strip(),
+            [float(value) for value in scale[:2]],
+            [float(value) for value in offset[:2]],
+            "border" if options.get("clamp") == ["on"] else "repeat",
+        )
+
+    @property
+    def maps(self) -> list[str]:
+        """The keywords that name an image."""
+        return [key for key in self.statements if key.startswith("map_") or key in _OTHER_MAPS]
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether `save_mesh` wrote it, whose order of statements no other writer has."""
+        return list(self.statements)[:4] == ["ka", "ks", "illum", "kd"]
+
+
 def statements(path: Path) -> Iterator[tuple[str, str]]:
-    """Each keyword of an OBJ or MTL file, and the rest of its line."""
+    """Each keyword of an OBJ or MTL file, and the rest of its line with any comment."""
     text = path.read_text("utf-8-sig", errors="surrogateescape")
     text = re.sub(r"\\[ \t]*\n", " ", text).replace("\t", " ")
     for line in text.split("\n"):
-        keyword, _, rest = line.partition(" #")[0].strip().partition(" ")
-        yield keyword, rest.lstrip()
+        keyword, _, rest = line.strip().partition(" ")
+        yield keyword, rest
 
 
-def read_libraries(lines: list[str], references: References) -> dict[str, Definition]:
-    """The materials, by name, of the files on an OBJ file's `mtllib` lines."""
-    library: dict[str, Definition] = {}
-    for line in dict.fromkeys(lines):
-        # One name with spaces, or several names whose spaces are escaped.
-        several = [name.replace("\\ ", " ") for name in re.split(r"(?<!\\) +", line)]
-        paths = list(filter(None, map(references.find, dict.fromkeys([line, *several]))))
-        if not paths:
-            references.warn_missing(line)
-        for path in paths:
-            definition: Definition = {}
-            for keyword, rest in statements(path):
-                if keyword == "newmtl":
-                    definition = library[rest] = {}
-                definition[keyword.lower()] = rest
-    return library
+def readings(name: str) -> list[str]:
+    """A # may begin a comment, but names such as "Material #25" and "Map #1.png" are common."""
+    spellings = name, re.split(r" +#(?!\d)", name)[0]
+    return list(dict.fromkeys(spelling.strip().strip('"') for spelling in spellings))
 
 
-def texture_map(statement: str) -> TextureMap:
-    options = {a or c: (b or d).split() for a, b, c, d in _OPTION.findall(statement)}
-    scale, offset = [*options.get("s", []), 1, 1], [*options.get("o", []), 0, 0]
-    return TextureMap(
-        _OPTION.sub("", statement).strip().strip('"'),
-        [float(value) for value in scale[:2]],
-        [float(value) for value in offset[:2]],
-        "border" if options.get("clamp") == ["on"] else "repeat",
+def read_library(path: Path) -> list[Definition]:
+    definitions: list[Definition] = []
+    for keyword, rest in statements(path):
+        if keyword.lower() == "newmtl":
+            definitions.append(Definition(rest.strip(), {}, path))
+        elif definitions and keyword and not keyword.startswith("#"):
+            definitions[-1].statements[keyword.lower()] = rest.strip()
+    return definitions
+
+
+def find_definitions(
+    names: Sequence[str | None],  # None for faces before any `usemtl`
+    library_lines: Sequence[str],
+    references: References,
+) -> list[Definition]:
+    paths = [_find_libraries(line, references) for line in dict.fromkeys(library_lines)]
+    known = [each for path in dict.fromkeys(chain(*paths)) for each in read_library(path)]
+    for definition in known:  # so that no output replaces an image, used or not
+        for keyword in definition.maps:
+            _find_image(definition, keyword, references)
+    by_name = {readings(each.name)[-1]: each for each in known} | {each.name: each for each in known}
+
+    def find(name: str | None) -> Definition:
+        if name is None:
+            if len(names) == 1 and len(known) > 1:
+                references.warn(f"no usemtl says which of its {len(known)} materials to use")
+            return known[0] if len(names) == len(known) == 1 else Definition("", {})
+        found = next((by_name[each] for each in readings(name) if each in by_name), None)
+        if found is None and all(paths):  # a missing library has had its warning
+            references.warn(f"usemtl names the material {name.strip()!r}, which is not defined")
+        return found or Definition(name.strip(), {})
+
+    return [find(name) for name in names]
+
+
+def read_look(definition: Definition, references: References, has_uv: bool) -> Look:
+    def numbers(keyword: str, count: int) -> list[float] | None:
+        if keyword not in definition.statements:
+            return None
+        text = definition.statements[keyword]
+        try:
+            values = [float(word) for word in text.partition("#")[0].removeprefix("-halo").split()]
+        except ValueError:
+            values = []
+        if len(values) in (1, count, count + 1) and all(map(math.isfinite, values)):
+            return (values * count)[:count]
+        label = keyword.capitalize() if keyword != "d" else keyword
+        references.warn(f"{label} {text!r} of {definition.name!r} is malformed, and is left out")
+        return None
+
+    image, mask = (_image(definition, keyword, references, has_uv) for keyword in ("map_kd", "map_d"))
+    color, (opacity,) = numbers("kd", 3), numbers("d", 1) or [None]
+    if opacity is None:  # writers disagree on whether a Tr of 1 or of 0 is opaque
+        (transmittance,) = numbers("tr", 1) or [0]
+        opacity = 1 - transmittance if 0 < transmittance < 1 else 1
+    (shininess,), specular = numbers("ns", 1) or [0], numbers("ks", 3) or [0]
+    # Scans have a white Ks beside an exponent of 0, which would wash them out.
+    has_highlights = shininess >= 1 and (numbers("illum", 1) or [2])[0] >= 2
+    unread = [key for key in definition.maps if key not in ("map_kd", "map_d", "map_ka")]
+    references.leave_out(*unread, *["emission"] * any(numbers("ke", 3) or ()))
+    wrap = definition.texture_map("map_d" if image is None else "map_kd").wrap
+    return Look(
+        name=definition.name,
+        # Exporters leave any Kd beside a texture, even black.
+        color=WHITE if image is not None else None if color is None else tuple(color),
+        image=image,
+        opacity=opacity,
+        mask=mask,
+        wrap=(wrap, wrap),
+        specular=sum(specular) / len(specular) if has_highlights else Look.specular,
+        shininess=shininess if has_highlights else Look.shininess,
     )
 
 
-def make_material(
-    name: str, definition: Definition, plain: Sequence[float], references: References | None
-) -> Material:
-    """Without `references` the textures are left out."""
-    color_map, opacity_map = (texture_map(definition.get(key, "")) for key in ("map_kd", "map_d"))
-    image, cutout = (
-        references.image(found.name) if references and found.name else None
-        for found in (color_map, opacity_map)
-    )
-    color = plain
-    if image is not None:  # exporters leave any Kd beside a texture, even black
-        color = assembly.WHITE
-    elif "kd" in definition:
-        color = ([float(word) for word in definition["kd"].split()] * 3)[:3]
-    opacity = torch.full((1, 1, 1), float(definition.get("d", "1").split()[-1]))
-    if cutout is not None:
-        grey, alpha = split_alpha(cutout)
-        opacity = opacity * (linear_to_srgb(grey[..., :1]) if alpha is None else alpha)
-    return assembly.make_material(name, color, image, opacity, wrap=color_map.wrap)
+def _find_libraries(line: str, references: References) -> list[Path]:
+    """A line holds one name with spaces, or several names whose spaces are escaped."""
+    several = [name.replace("\\ ", " ") for name in re.split(r"(?<!\\) +", readings(line)[-1])]
+    whole = next(filter(None, map(references.find, readings(line))), None)
+    paths = [whole] if whole else list(filter(None, map(references.find, several)))
+    if not paths:
+        references.warn_missing(line.strip())
+    return paths
 
 
-def companion(obj: Path, ending: str) -> Path:
-    """A file beside `obj`, under a name that no reader splits or takes for an option."""
-    return obj.with_name(re.sub(r"[\s#\\]|^-", "_", obj.stem) + ending)
+def _find_image(definition: Definition, keyword: str, references: References) -> Path | None:
+    names = readings(definition.texture_map(keyword).name)
+    return next(filter(None, (references.find(name, definition.library) for name in names)), None)
 
 
-def names(mesh: Mesh) -> list[str]:
-    """The materials' names, if they are distinct single words, or else numbers."""
-    given = [material.name for material in mesh.materials]
-    if len(set(given)) == len(given) and all(re.fullmatch(r"[\w.-]+", name) for name in given):
-        return given
-    return [f"material{index}" for index in range(len(given))]
-
-
-def encode(mesh: Mesh, obj: Path) -> dict[Path, bytes]:
-    files, lines = {}, []
-    for index, (name, material) in enumerate(zip(names(mesh), mesh.materials, strict=True)):
-        number = f"_{index}" if index else ""
-        clamp = "-clamp on " if material.texture.sampler.wrap_u == "border" else ""
-        lines += [f"newmtl {name}", "Ka 0 0 0", "Ks 0 0 0", "illum 1"]
-        for keyword, texture, ending in (
-            ("Kd", material.texture, ""),
-            ("d", material.opacity, "_opacity"),
-        ):
-            if texture is None:
-                continue
-            constant = assembly.is_constant(texture)
-            values = texture.image[0, 0].tolist() if constant else [1] * texture.channels
-            lines.append(" ".join([keyword, *(f"{value:.7g}" for value in values)]))
-            if not constant:
-                path = companion(obj, f"{number}{ending}.png")
-                files[path] = encode_image(texture.image, ".png", linear=keyword == "Kd")
-                lines.append(f"map_{keyword} {clamp}{path.name}")
-    text = "\n".join([*lines, ""])
-    return {**files, companion(obj, ".mtl"): text.encode(errors="surrogateescape")}
+def _image(
+    definition: Definition, keyword: str, references: References, has_uv: bool
+) -> Tensor | None:
+    if not (name := definition.texture_map(keyword).name):
+        return None
+    found = _find_image(definition, keyword, references)
+    return references.texture(str(found or name), has_uv)

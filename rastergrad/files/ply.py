@@ -5,15 +5,16 @@ and also notices truncation, so the rows are read here, by NumPy.
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rastergrad.files.images import to_bytes
-from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
+from rastergrad.files.model import linear_colors, vertex_opacities
+from rastergrad.render.srgb import linear_to_srgb
 
 _TYPES = {"char": "i1", "short": "i2", "int": "i4", "float": "f4", "double": "f8"}
 _TYPES |= {"uchar": "u1", "ushort": "u2", "uint": "u4"}
@@ -59,7 +60,9 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
     is_text, layout = _read_header([line.split() for line in lines if line.strip()])
     body = memoryview(data)[end.end() :]
     if is_text:  # from here on, a binary file of doubles
-        body = np.fromstring(bytes(body).strip(), sep=" ").data.cast("B")
+        text = bytes(body).strip(b" \t\r\n\0\x1a")
+        _check_first_row(text, layout)
+        body = np.fromstring(text, sep=" ").data.cast("B")
     elements = {}
     for name, count, properties in layout:
         least = sum((p.stored_size or p.stored).itemsize for p in properties) * count
@@ -69,7 +72,10 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
             body, count, properties, name
         )
         body = body[used:]
-    return elements, [line[8:].strip() for line in lines if line.startswith("comment ")]
+    # Binary files may end in a line break, or be padded.
+    if len(body) and (is_text or bytes(body).strip(b" \r\n\0")):
+        raise ValueError("holds more than its header declares: a count or a property is missing")
+    return elements, [line[8:].strip() for line in lines if line.startswith(("comment ", "comment\t"))]
 
 
 def vertex_positions(elements: dict[str, Element]) -> np.ndarray:  # [V, 3]
@@ -79,26 +85,29 @@ def vertex_positions(elements: dict[str, Element]) -> np.ndarray:  # [V, 3]
     return positions
 
 
-def vertex_colors(vertex: Element) -> Tensor | None:  # [V, 3] linear light
+def colors(element: Element) -> np.ndarray | None:  # [rows, 3] linear light
     for names in COLOR_NAMES, [f"diffuse_{name}" for name in COLOR_NAMES], "rgb":
-        if (stored := vertex.columns(*names)) is not None:
-            # Writers put 0..255 into wider types too.
-            top = next((top for top in (1, 255) if stored.max(initial=0) <= top), 65535)
-            top = max(top, 255) if stored.dtype.kind != "f" else top
-            return srgb_to_linear(torch.from_numpy(stored.astype(np.float32)) / top)
+        if (stored := element.columns(*names)) is not None:
+            return linear_colors(stored)
     return None
 
 
-def color_columns(colors: Tensor) -> dict[str, np.ndarray]:
-    """The inverse of `vertex_colors`."""
-    stored = to_bytes(linear_to_srgb(colors.detach().float())).cpu().numpy()
+def opacities(element: Element) -> np.ndarray | None:  # [rows, 1]
+    stored = element.columns("alpha")
+    return None if stored is None else vertex_opacities(stored)
+
+
+def color_columns(linear: Tensor) -> dict[str, np.ndarray]:
+    """The inverse of `colors`."""
+    stored = to_bytes(linear_to_srgb(linear.detach().float())).cpu().numpy()
     return dict(zip(COLOR_NAMES, stored.T, strict=True))
 
 
-def encode_ply(elements: dict[str, dict[str, np.ndarray]]) -> bytes:
+def encode_ply(elements: dict[str, dict[str, np.ndarray]], comments: Sequence[str] = ()) -> bytes:
     """A binary file from each element's columns: [rows] for numbers, [rows, K] for lists."""
     names = {np.dtype(code): name for name, code in _TYPES.items()}
     header, body = ["ply", "format binary_little_endian 1.0"], []
+    header += [f"comment {comment}" for comment in comments]
     for element, columns in elements.items():
         count = len(next(iter(columns.values())))
         header.append(f"element {element} {count}")
@@ -138,6 +147,16 @@ def _read_header(lines: list[list[str]]) -> tuple[bool, list[tuple[str, int, lis
             kind = "double" if encoding == "ascii" and "float" in words[-2] else words[-2]
             layout[-1][2].append(_Property(words[-1], declared(kind), stored(kind), size))
     return encoding == "ascii", [element for element in layout if element[2]]
+
+
+def _check_first_row(text: bytes, layout: list[tuple[str, int, list[_Property]]]) -> None:
+    """An undeclared column would shift every later number."""
+    for name, count, properties in layout[:1]:
+        found = len(re.split(rb"[\r\n]", text[:65536], maxsplit=1)[0].split())
+        if count and found > len(properties) and not any(p.stored_size for p in properties):
+            raise ValueError(
+                f"a {name} row has {found} columns, and the header declares {len(properties)}"
+            )
 
 
 def _read_even_rows(

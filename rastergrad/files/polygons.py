@@ -1,29 +1,44 @@
 """Cutting polygons into triangles."""
 
 import numpy as np
+import torch
+
+from rastergrad.render.welding import first_twins
 
 
 def triangulate(
-    corners: np.ndarray,  # [N, 3] positions of every polygon's corners in turn
+    vertices: np.ndarray,  # [V, 3]
+    indices: np.ndarray,  # [N] every polygon's corners in turn
     sizes: np.ndarray,  # [P] corners of each polygon
-) -> tuple[np.ndarray, np.ndarray]:  # [F, 3] into `corners`, [F] each triangle's polygon
+) -> tuple[np.ndarray, np.ndarray]:  # [F, 3] into `indices`, [F] each triangle's polygon
     """Triangles that cover each polygon, concave or not, with its winding and in its order."""
     if len(sizes) and sizes.min() < 3:
         raise ValueError(f"face {sizes.argmin() + 1} has {sizes.min()} corners; is it truncated?")
+    if len(indices) == 3 * len(sizes):
+        return np.arange(len(indices)).reshape(-1, 3), np.arange(len(sizes))
     starts = np.cumsum(sizes) - sizes
     pieces = [starts[sizes == 3, None] + np.arange(3)]
     for size in np.unique(sizes[sizes > 3]):
-        first = starts[sizes == size]
-        rings = corners[first[:, None] + np.arange(size)].astype(np.float64) - corners[first, None]
+        corners = _like_their_twins(starts[sizes == size, None] + np.arange(size), indices)
+        rings = vertices[indices[corners]].astype(np.float64)
+        rings = np.nan_to_num(rings - rings[:, :1], posinf=0, neginf=0)
         blades = np.cross(rings[:, 1:-1], rings[:, 2:])
         normals = blades.sum(1)
-        fans_out = ((blades * normals[:, None]).sum(-1) >= 0).all(1)
-        pieces.append((first[fans_out, None, None] + _fan(size)).reshape(-1, 3))
-        pieces += [first[k] + _clip_ears(rings[k], normals[k]) for k in np.flatnonzero(~fans_out)]
+        folds = ((blades * normals[:, None]).sum(-1) < 0).any(1) & np.isfinite(normals).all(1)
+        pieces.append(corners[~folds][:, _fan(size)].reshape(-1, 3))
+        pieces += [corners[k, _clip_ears(rings[k], normals[k])] for k in np.flatnonzero(folds)]
     triangles = np.concatenate(pieces)
     polygons = np.searchsorted(starts, triangles[:, 0], side="right") - 1
     order = np.argsort(polygons, kind="stable")
     return triangles[order], polygons[order]
+
+
+def _like_their_twins(corners: np.ndarray, indices: np.ndarray) -> np.ndarray:  # [P, size]
+    """Polygons that lie back to back start at the same vertex, and so are cut alike."""
+    rings = indices[corners]
+    twins = first_twins(torch.from_numpy(np.sort(rings, 1).astype(np.int64))).numpy()
+    shifts = (rings == rings[twins, :1]).argmax(1)[:, None]
+    return corners[:, :1] + (np.arange(corners.shape[1]) + shifts) % corners.shape[1]
 
 
 def _clip_ears(ring: np.ndarray, normal: np.ndarray) -> np.ndarray:

@@ -3,42 +3,66 @@
 import json
 import math
 import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from rastergrad.files.decoding import stored_size
 from rastergrad.files.errors import blaming
-from rastergrad.files.images import stored_size
+from rastergrad.files.foreign import refuse_other_formats
 from rastergrad.files.lenses import make_lens, parameter_names
-from rastergrad.files.references import child_named
+from rastergrad.files.references import Listings
 from rastergrad.files.views import View, make_camera
 from rastergrad.render.camera import Camera
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
 _LENS_TERMS: Sequence[str] = "k1", "k2", "k3", "k4", "p1", "p2"
 _IMPLIED_SUFFIXES = "", ".png", ".jpg", ".jpeg", ".exr"
+# instant-ngp's keys for lenses that have no pinhole core, and for what else changes a photo.
+_OTHER_LENSES = "latlong", "equirectangular", "orthographic", "ftheta_p0"
+_NOT_APPLIED = "rolling_shutter", "transform_matrix_end", "white_transparent", "black_transparent"
 
 
-def read_views(path: Path) -> tuple[list[View], np.ndarray | None]:
-    """The views, and nerfstudio's matrix [4, 4] from the world that was solved to theirs."""
+class Transforms(NamedTuple):
+    views: list[View]
+    world_from_original: np.ndarray | None  # [4, 4] nerfstudio's, from the world that was solved
+    points: Path | None
+
+
+def read_transforms(path: Path, listings: Listings) -> Transforms:
     with blaming(path):
-        try:
-            root = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"truncated, or not JSON ({error})") from None
-        photos = [_find(path.parent, frame["file_path"]) for frame in root["frames"]]
+        root, folder = _read_json(path), path.parent
+        frames = [root | frame for frame in root["frames"]]
+        photos = [_find(folder, frame["file_path"], listings) for frame in frames]
         common = os.path.commonpath([photo.absolute().parent for photo in photos] or [path])
         views = [
-            _read_view(
-                root | frame, photo, photo.absolute().relative_to(common).as_posix(), path.parent
-            )
-            for frame, photo in zip(root["frames"], photos, strict=True)
+            _read_view(frame, photo, photo.absolute().relative_to(common).as_posix())
+            for frame, photo in zip(frames, photos, strict=True)
         ]
-        applied = root.get("applied_transform")
-        return views, None if applied is None else _matrix(applied)
+        masks = (_mask(folder, frame, photo, listings) for frame, photo in zip(frames, photos, strict=True))
+        views = [replace(view, mask=mask) for view, mask in zip(views, masks, strict=True)]
+        if unused := [key for key in _NOT_APPLIED if any(np.any(f.get(key, 0)) for f in frames)]:
+            warnings.warn(f"{path}: it is read without {', '.join(unused)}", stacklevel=2)
+        applied, points = root.get("applied_transform"), root.get("ply_file_path")
+        return Transforms(
+            views,
+            None if applied is None else _matrix(applied),
+            _find(folder, points, listings) if points else None,
+        )
+
+
+def read_masks(path: Path, listings: Listings) -> dict[Path, Path]:
+    """Only the masks that the file gives, by their photos."""
+    with blaming(path):
+        frames = _read_json(path)["frames"]
+        photos = [_find(path.parent, frame["file_path"], listings) for frame in frames]
+        masks = {p: _mask(path.parent, f, p, listings) for f, p in zip(frames, photos, strict=True)}
+        return {photo.resolve(): mask for photo, mask in masks.items() if mask}
 
 
 def encode_transforms(cameras: Camera, names: Sequence[str]) -> bytes:
@@ -55,12 +79,33 @@ def encode_transforms(cameras: Camera, names: Sequence[str]) -> bytes:
     ).encode()
 
 
-def _find(folder: Path, name: str) -> Path:
+def _read_json(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:
+        root = json.loads(data)
+    except ValueError as error:
+        refuse_other_formats(path, data)
+        raise ValueError(f"truncated, or not JSON ({error})") from None
+    if not isinstance(root, dict) or "frames" not in root:
+        refuse_other_formats(path, data)
+        raise ValueError("'frames' is missing; is it a transforms.json?")
+    return root
+
+
+def _mask(folder: Path, frame: dict[str, Any], photo: Path, listings: Listings) -> Path | None:
+    if frame.get("mask_path"):
+        return _find(folder, frame["mask_path"], listings)
+    # instant-ngp's alpha in a file of its own.
+    names = (f"{stem}.alpha{photo.suffix}" for stem in (photo.name, photo.stem))
+    return next(filter(None, (listings.child(photo.parent, name) for name in names)), None)
+
+
+def _find(folder: Path, name: str, listings: Listings) -> Path:
     """Blender leaves the extension out, and absolute paths go stale when a capture is moved."""
     written = folder / name.replace("\\", "/")
     for parent in written.parent, folder / written.parent.name:
         for suffix in _IMPLIED_SUFFIXES:
-            if found := child_named(parent, written.name + suffix):
+            if found := listings.child(parent, written.name + suffix):
                 return found
     return written
 
@@ -75,7 +120,9 @@ def _matrix(rows: Any) -> np.ndarray:  # [4, 4]
     return matrix
 
 
-def _read_view(settings: dict[str, Any], photo: Path, name: str, folder: Path) -> View:
+def _read_view(settings: dict[str, Any], photo: Path, name: str) -> View:
+    if lens := next((key for key in _OTHER_LENSES if settings.get(key, False) is not False), None):
+        raise ValueError(f"the lens {lens!r} is not supported; use a pinhole or fisheye one")
     if "w" in settings and "h" in settings:
         height, width = round(settings["h"]), round(settings["w"])
     else:
@@ -83,7 +130,7 @@ def _read_view(settings: dict[str, Any], photo: Path, name: str, folder: Path) -
             height, width = stored_size(photo)[0] if photo.exists() else (1, 1)
 
     def focal(axis: str, side: int) -> float | None:
-        angle = settings.get(f"camera_angle_{axis}")
+        angle = settings.get(f"camera_angle_{axis}") or math.radians(settings.get(f"{axis}_fov", 0))
         return settings.get(f"fl_{axis}") or (angle and side / 2 / math.tan(angle / 2))
 
     fx = focal("x", width) or focal("y", height)
@@ -99,9 +146,9 @@ def _read_view(settings: dict[str, Any], photo: Path, name: str, folder: Path) -
     terms = {key: settings[key] for key in _LENS_TERMS if key in settings}
     terms |= zip(_LENS_TERMS, settings.get("distortion_params", ()), strict=False)
 
-    world_from_camera = _matrix(settings["transform_matrix"]) @ OPENCV_FROM_OPENGL
+    pose = settings.get("transform_matrix_start") or settings["transform_matrix"]
+    world_from_camera = _matrix(pose) @ OPENCV_FROM_OPENGL
     # Blender's cameras keep their object's scale, which changes nothing that they see.
     world_from_camera[:3, :3] /= np.linalg.norm(world_from_camera[:3, :3], axis=0).clip(1e-30)
     camera = make_camera(np.linalg.inv(world_from_camera), (fx, fy), center, (height, width))
-    mask = _find(folder, settings["mask_path"]) if settings.get("mask_path") else None
-    return View(name, camera, photo, make_lens(model, terms), mask)
+    return View(name, camera, photo, make_lens(model, terms))

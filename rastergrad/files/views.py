@@ -9,11 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rastergrad.files.decoding import read_samples
 from rastergrad.files.errors import blaming
-from rastergrad.files.images import read_samples, split_alpha, to_unit
+from rastergrad.files.images import split_alpha, to_unit
 from rastergrad.files.lenses import Lens
 from rastergrad.render.camera import Camera
 from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
+
+# The weight of a clear pixel, which keeps its own colour where all around it are clear.
+_LEAST_WEIGHT = 2.0**-16
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,7 @@ class View:
     lens: Lens = field(default_factory=Lens)
     mask: Path | Tensor | None = None  # [H, W, C], black where the photo must not be used
     upright: bool = False  # the camera was solved after EXIF's rotation, not on the stored pixels
+    exclusion: Path | None = None  # instant-ngp's kind of mask: black where the photo may be used
 
     def project(self, points: Tensor) -> Tensor:
         """The pixels [N, 2] of the stored photo, with its lens, that show world `points` [N, 3]."""
@@ -35,45 +40,61 @@ class View:
         half = points.new_tensor(camera.size[::-1]) / 2
         return (torch.stack(self._distort(x, y), 1) + 1) * half
 
-    def read(self, size: tuple[int, int] | None = None) -> Tensor:  # [H, W, 4]
-        """The photo as `camera` sees it: undistorted linear RGB, and 1 where it may be used."""
+    def read(self, size: tuple[int, int] | None = None) -> Tensor:
+        """[H, W, 4] as `camera` sees it: undistorted linear RGB, and 1 where it may be used."""
         size = size or self.camera.size
         planes = self.planes(self.decode(size), size, torch.device("cpu"))
-        grid = self.grid(size, planes.device)
-        color = srgb_to_linear(resample(planes[:3], grid, "bicubic").clamp(min=0))
-        return torch.cat([color, resample(planes[3:], grid, padding="zeros")]).permute(1, 2, 0)
+        color, mask = planes.split([3, 1])
+        if self.lens != Lens():
+            grid, weight = self.grid(size, planes.device), mask + _LEAST_WEIGHT
+            at_rim = (resample(mask, grid, "bicubic") - 1).abs() > 1e-3
+            weighted = resample(color * weight, grid) / resample(weight, grid)
+            color = weighted.where(at_rim, resample(color, grid, "bicubic"))
+            mask = resample(mask, grid, padding="zeros")
+        return torch.cat([srgb_to_linear(color.clamp(min=0)), mask]).permute(1, 2, 0)
 
-    def decode(self, size: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
-        """The photo's and the mask's samples, enough for `size`. Threads can do this ahead."""
+    def decode(self, size: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
+        """The photo's and the masks' samples, enough for `size`. Threads can do this ahead."""
 
-        def samples(source: Path | Tensor) -> Tensor:
+        def samples(source: Path | Tensor, profile: bool = False) -> Tensor:
             if isinstance(source, Tensor):
                 return source.detach()
             with blaming(source):
-                reduction = self.camera.size[0] // size[0]
-                return read_samples(source, upright=self.upright, reduction=reduction)
+                return read_samples(source, upright=self.upright, profile=profile)
 
-        return samples(self.photo), None if self.mask is None else samples(self.mask)
+        photo = samples(self.photo, profile=True)
+        is_plain = photo.is_cpu and photo.dtype == torch.uint8 and split_alpha(photo)[1] is None
+        if is_plain and len(photo) >= 2 * size[0]:  # bytes shrink several times quicker
+            photo = _resized(photo, size).permute(1, 2, 0)
+        masks = [] if self.mask is None else [samples(self.mask)]
+        if self.exclusion is not None:
+            excluded = split_alpha(to_unit(samples(self.exclusion)))[0].any(-1, keepdim=True)
+            masks.append((~excluded).byte())
+        return photo, masks
 
     @staticmethod
     def planes(
-        decoded: tuple[Tensor, Tensor | None], size: tuple[int, int], device: torch.device
+        decoded: tuple[Tensor, list[Tensor]], size: tuple[int, int], device: torch.device
     ) -> Tensor:  # [4, H, W]
         """sRGB and the mask, still distorted."""
-        samples, mask_samples = decoded
+        samples, masks = decoded
         color, alpha = split_alpha(to_unit(samples.to(device)))
-        mask = torch.ones(1, *size, device=device) if alpha is None else _resized(alpha, size)
         if samples.is_floating_point():
             finite = color.isfinite().all(-1, keepdim=True)
             color = linear_to_srgb(color.where(finite, 0.0).clamp(min=0))
-            mask = mask * _resized(finite.float(), size)
-        if mask_samples is not None:
-            grey, alpha = split_alpha(to_unit(mask_samples.to(device)))
+            alpha = finite.float() if alpha is None else alpha.nan_to_num().clamp(0, 1) * finite
+        usable = torch.ones(1, *size, device=device) if alpha is None else _resized(alpha, size)
+        if alpha is None or color.shape[:2] == size:
+            color = _resized(color, size)
+        else:  # what is clear lends no colour to its neighbours
+            color = _resized(color * (alpha + _LEAST_WEIGHT), size) / (usable + _LEAST_WEIGHT)
+        for mask in masks:
+            grey, alpha = split_alpha(to_unit(mask.to(device)))
             given = grey.amax(-1, keepdim=True) if alpha is None or alpha.min() == 1 else alpha
-            if not mask_samples.is_floating_point():  # some tools write 1 for white
+            if not mask.is_floating_point():  # some tools write 1 for white
                 given = given / given.max().clamp(min=1e-6)
-            mask = mask * _resized(given, size)
-        return torch.cat([_resized(color, size).expand(3, -1, -1), mask])
+            usable = usable * _resized(given, size)
+        return torch.cat([color.expand(3, -1, -1), usable])
 
     def grid(self, size: tuple[int, int], device: torch.device) -> Tensor:  # [H, W, 2]
         """Where each of the camera's pixels lies in the photo, from -1 to 1."""

@@ -50,7 +50,7 @@ def _ring_sums(faces: Tensor, count: int, *, twins: bool) -> list[Tensor]:
     return sums
 
 
-def _faces_at(faces: Tensor, vertices: Tensor) -> Tensor:
+def faces_at(faces: Tensor, vertices: Tensor) -> Tensor:
     """Those of `faces` that touch one of the flagged `vertices`, and have three corners."""
     if not vertices.any():
         return faces[:0]
@@ -60,12 +60,12 @@ def _faces_at(faces: Tensor, vertices: Tensor) -> Tensor:
 
 
 def _has_twins(faces: Tensor, suspects: Tensor) -> bool:
-    triples = _faces_at(faces, suspects).sort(1).values
+    triples = faces_at(faces, suspects).sort(1).values
     return len(triples.unique(dim=0)) < len(triples)
 
 
 def _has_conflicts(faces: Tensor, suspects: Tensor) -> bool:
-    return bool(_joints(_faces_at(faces, suspects))[1].any())
+    return bool(_joints(faces_at(faces, suspects))[1].any())
 
 
 def _joints(faces: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,100 @@
+"""What the writers of meshes share."""
+
+import warnings
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.render.attributes import Attribute, distinct_corners
+from rastergrad.render.mesh import Mesh
+from rastergrad.render.texture import Material, Texture
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+def faces_by_material(mesh: Mesh) -> list[np.ndarray]:
+    """The indices of each material's faces."""
+    if mesh.face_materials is None:
+        return [np.arange(len(mesh.faces))]
+    owners = as_array(mesh.face_materials)
+    ends = np.bincount(owners, minlength=len(mesh.materials)).cumsum()
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def is_constant(texture: Texture) -> bool:
+    return texture.image.shape[:2] == (1, 1)
+
+
+def shading_normals(mesh: Mesh) -> Attribute:
+    """The unit normals that the mesh is shaded with, each in front of its faces."""
+    if not mesh.smooth:
+        numbers = torch.arange(len(mesh.faces), dtype=torch.int32, device=mesh.faces.device)
+        normals, faces = ops.face_normals(mesh.vertices, mesh.faces), numbers[:, None].expand(-1, 3)
+    elif authored := mesh.attribute("normals"):
+        normals, faces = authored
+    else:
+        normals, faces = ops.vertex_normals(mesh.vertices, mesh.wound_faces), mesh.faces
+        if mesh.wound_faces is not mesh.faces:
+            is_reversed = (mesh.wound_faces != faces).any(1, keepdim=True)
+            normals, faces = torch.cat([normals, -normals]), faces + is_reversed * len(normals)
+    normals = ops.unit_vectors(normals.float())
+    # Faces without area have none, and files must.
+    return Attribute(normals.where(normals.any(1, keepdim=True), normals.new_tensor([0, 0, 1])), faces)
+
+
+def with_one_index(
+    mesh: Mesh, attributes: dict[str, Attribute]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The "vertices" and `attributes` as rows [K, C] that belong together, and faces into those.
+
+    A vertex is repeated for each of its attributes' values. If none is, the rows are the mesh's.
+    """
+    attributes = {"vertices": Attribute(mesh.vertices, mesh.faces), **attributes}
+    faces, corners = distinct_corners(*(part.faces.int() for part in attributes.values()))
+    rows = {name: part.values[part.faces.flatten()[corners]] for name, part in attributes.items()}
+    used = mesh.faces.flatten()[corners]
+    if (used.diff() > 0).all():
+        count, faces = len(mesh.vertices), mesh.faces
+        rows = {n: r.new_zeros(count, r.shape[1]).index_put((used,), r) for n, r in rows.items()}
+        rows["vertices"] = mesh.vertices
+    arrays = {n: as_array(r if n == "vertices" else r.float()) for n, r in rows.items()}
+    return arrays, as_array(faces)
+
+
+def present(mesh: Mesh, *names: str) -> dict[str, Attribute]:
+    """Those of these attributes that the mesh has."""
+    return {name: found for name in names if (found := mesh.attribute(name))}
+
+
+def warn_of_losses(path: Path, mesh: Mesh, kept: Container[str], wraps: Container[str]) -> None:
+    """Name what the mesh has, and the format lacks. `wraps` are those that it knows."""
+    textures = [t for m in mesh.materials for t in _textures(m) if not is_constant(t)]
+    features = {
+        "tangents": mesh.tangents is not None,
+        "one-sided materials": not all(material.double_sided for material in mesh.materials),
+        "highlights": any(material.specular != 0 for material in mesh.materials),
+        "nearest filtering": any(texture.filter == "nearest" for texture in textures),
+        "bicubic filtering": any(texture.filter == "bicubic" for texture in textures),
+        "mip bias": any(texture.bias for texture in textures),
+        "a wrap for each axis": any(len(set(texture.wrap)) > 1 for texture in textures),
+        "colours above 1": any(map(_is_too_bright, [mesh.colors, *(t.image for t in textures)])),
+    }
+    lost = [name for name, is_there in features.items() if is_there and name not in kept]
+    lost += {f"the wrap {w!r}" for texture in textures for w in texture.wrap if w not in wraps}
+    if lost:
+        warnings.warn(f"{path}: this format cannot hold {', '.join(lost)}", stacklevel=4)
+
+
+def _textures(material: Material) -> Iterable[Texture]:
+    return filter(None, [material.texture, material.opacity])
+
+
+def _is_too_bright(colors: Tensor | None) -> bool:
+    """Any fit overshoots here and there, by more than shows."""
+    return colors is not None and float((colors.detach().float() - 1).relu().mean()) > 0.01

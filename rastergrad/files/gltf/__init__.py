@@ -1,0 +1,1 @@
+"""Reading glTF, and writing it as GLB."""

@@ -1,0 +1,140 @@
+"""Writing a mesh as OBJ, with an MTL file and PNGs that replace no other model's."""
+
+import io
+import re
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rastergrad.files import export, mtl
+from rastergrad.files.images import encode_image
+from rastergrad.files.model import flip_v
+from rastergrad.render.attributes import Attribute
+from rastergrad.render.mesh import Mesh
+from rastergrad.render.srgb import linear_to_srgb
+from rastergrad.render.texture import Material, Texture
+
+_HEAD = 4096  # bytes of an OBJ file within which its mtllib is looked for
+
+
+def encode(mesh: Mesh, path: Path) -> dict[Path, bytes]:
+    """The OBJ file, its MTL file and their textures."""
+    export.warn_of_losses(path, mesh, ["highlights"], ["repeat", "border"])
+    endings = _image_endings(mesh)
+    library, *images = side_files(path, [".mtl", *endings.values()])
+    names, image_paths = _material_names(mesh), dict(zip(endings, images, strict=True))
+    files = {
+        image: encode_image(texture.image, ".png", linear=texture.channels == 3)
+        for texture, image in image_paths.items()
+    }
+    lines = [
+        line
+        for name, material in zip(names, mesh.materials, strict=True)
+        for line in _definition(name, material, image_paths)
+    ]
+    texts = {library: "\n".join([*lines, ""]), path: _geometry(mesh, library.name, names)}
+    return files | {file: text.encode(errors="surrogateescape") for file, text in texts.items()}
+
+
+def side_files(obj: Path, endings: list[str]) -> list[Path]:
+    """Paths beside `obj` that are free, or that only its earlier version used.
+
+    No reader splits their names, or takes them for an option.
+    """
+    stem, own = re.sub(r"[\s#\\]|^-", "_", obj.stem), _own_files(obj)
+    for number in count(1):
+        paths = [obj.with_name(f"{stem}{f'-{number}' * (number > 1)}{end}") for end in endings]
+        if all(path in own or not (path.exists() or path.is_symlink()) for path in paths):
+            break
+    return paths
+
+
+def _own_files(obj: Path) -> set[Path]:
+    name = _library_name(obj)
+    if name is None or not (library := obj.with_name(name)).is_file():
+        return set()
+    # A copy of the model, under another name, still uses them.
+    listed = set(obj.parent.iterdir())
+    strays = (p for p in listed if p.suffix.lower() == ".obj" and p.with_suffix(".mtl") not in listed)
+    sharers = [library.with_suffix(obj.suffix), *strays]
+    definitions = mtl.read_library(library)
+    if any(other != obj and _library_name(other) == name for other in sharers) or not all(
+        definition.is_ours for definition in definitions
+    ):
+        return set()
+    images = (each.texture_map(keyword).name for each in definitions for keyword in each.maps)
+    return {library, *(obj.parent / image for image in images)}
+
+
+def _library_name(obj: Path) -> str | None:
+    if not obj.is_file():
+        return None
+    with obj.open("rb") as file:
+        found = re.search(rb"^mtllib ([^\s/\\]+\.mtl)\s", file.read(_HEAD), re.MULTILINE)
+    return found[1].decode(errors="surrogateescape") if found else None
+
+
+def _image_endings(mesh: Mesh) -> dict[Texture, str]:
+    endings: dict[Texture, str] = {}
+    for index, material in enumerate(mesh.materials):
+        for texture, kind in (material.texture, ""), (material.opacity, "_opacity"):
+            if texture is not None and not export.is_constant(texture):
+                endings.setdefault(texture, f"{f'_{index}' * (index > 0)}{kind}.png")
+    return endings
+
+
+def _material_names(mesh: Mesh) -> list[str]:
+    """The materials' names, if they are distinct single words, or else numbers."""
+    given = [material.name for material in mesh.materials]
+    if len(set(given)) == len(given) and all(re.fullmatch(r"[\w.-]+", name) for name in given):
+        return given
+    return [f"material{index}" for index in range(len(given))]
+
+
+def _definition(name: str, material: Material, images: dict[Texture, Path]) -> list[str]:
+    specular = material.specular.item()
+    lines = [f"newmtl {name}", "Ka 0 0 0", "Ks" + f" {specular:.7g}" * 3, f"illum {1 + bool(specular)}"]
+    for keyword, texture in ("Kd", material.texture), ("d", material.opacity):
+        if texture is not None:
+            values = [1] * texture.channels if texture in images else texture.image[0, 0].tolist()
+            lines.append(" ".join([keyword, *(f"{value:.7g}" for value in values)]))
+        if texture is not None and texture in images:
+            clamp = "-clamp on " if texture.wrap[0] == "border" else ""
+            lines.append(f"map_{keyword} {clamp}{images[texture].name}")
+    return lines + [f"Ns {material.shininess.item():.7g}"] * bool(specular)
+
+
+def _geometry(mesh: Mesh, library: str, names: list[str]) -> str:
+    colors = export.present(mesh, "colors", "opacities")
+    rows, faces = export.with_one_index(mesh, colors)
+    attributes = {"vt": mesh.attribute("uv"), "vn": None}
+    if len(rows["vertices"]) > len(mesh.vertices):
+        # Normals under the vertices' own indices tell a reader that those which colours split are one.
+        rows, faces = export.with_one_index(mesh, colors | {"normals": export.shading_normals(mesh)})
+        attributes["vn"] = Attribute(torch.from_numpy(rows["normals"]), torch.from_numpy(faces))
+    elif mesh.smooth and mesh.normals is not None:
+        attributes["vn"] = export.shading_normals(mesh)
+
+    text, columns = io.StringIO(), [rows["vertices"]]
+    text.write(f"mtllib {library}\n")
+    if colors:
+        linear = torch.from_numpy(rows.get("colors", np.ones_like(columns[0], np.float32)))
+        columns += [linear_to_srgb(linear).clamp(max=2).numpy(), rows.get("opacities", linear[:, :0].numpy())]
+    table = np.hstack(columns)
+    np.savetxt(text, table, "v" + (" %.17g" if table.dtype == np.float64 else " %.9g") * table.shape[1])
+    indices, corner = [faces], " %d"
+    for keyword, attribute in attributes.items():
+        corner += "/" if attribute is None else "/%d"
+        if attribute is not None:
+            values = export.as_array(attribute.values.double())
+            values = flip_v(values) if keyword == "vt" else values
+            np.savetxt(text, values, keyword + " %.9g" * values.shape[1])
+            indices.append(export.as_array(attribute.faces))
+    text.write("s 1\n" if mesh.smooth else "s off\n")
+    corners = np.dstack(indices).reshape(len(faces), -1) + 1
+    for name, own in zip(names, export.faces_by_material(mesh), strict=True):
+        text.write(f"usemtl {name}\n")
+        np.savetxt(text, corners[own], "f" + corner.rstrip("/") * 3)
+    return text.getvalue()
