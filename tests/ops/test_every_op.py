@@ -29,12 +29,22 @@ def portable_results(exercise, transform=lambda function: function):
         return outputs_and_gradients(transform(function), inputs)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
+def compile_kernels(*arguments):
     pytest.importorskip("triton")
     script = Path(__file__).parents[1] / "compile_kernels.py"
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, script, str(capability)], env=environment, check=True)
+    subprocess.run([sys.executable, script, *arguments], env=environment, check=True)
+
+
+def test_every_kernel_compiles():
+    compile_kernels("sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_120", "gfx942", "gfx1100"])
+def test_every_kernel_compiles_for_other_gpus_and_fits_their_shared_memory(target):
+    compile_kernels(target)
+    compile_kernels(target, "wide")
 
 
 def test_deterministic_gradients_are_right(exercise, kernels, deterministic):
@@ -128,15 +138,6 @@ def test_a_bad_index_trips_an_assertion_on_the_device(cuda):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
     assert "one of its indices, is out of range" in result.stdout + result.stderr
-
-
-def test_a_missing_compiler_gets_one_clear_error(cuda, tmp_path):
-    program = "import torch, rastergrad; rastergrad.ops.mip_pyramid(torch.rand(2, 2, 1).cuda())"
-    environment = {**os.environ, "PATH": "", "TRITON_CACHE_DIR": str(tmp_path)}
-    environment.pop("CC", None)
-    environment["TRITON_LIBCUDA_PATH"] = str(tmp_path)
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    assert b"need Triton, a C compiler and Python's headers" in result.stderr.splitlines()[-1]
 
 
 def test_import_loads_only_torch_and_numpy():

@@ -20,21 +20,21 @@ _operators: dict[str, Any] = {}
 def call(
     name: str, schedule: Schedule, device: torch.device, options: tuple[Any, ...], inputs: Tensors
 ) -> Tensors:
-    ensure_registered(name)
-    portable = _is_portable(schedule, device)
+    constant(_ensure_registered, name)
+    portable = schedule == "portable" or (schedule == "auto" and not constant(runs_kernels, device))
     operator = getattr(torch.ops.rastergrad, name).default
     return _thin(operator(_fill(inputs), portable, *_flatten(options))[1:])
 
 
 @torch.compiler.assume_constant_result
-def ensure_registered(name: str) -> None:
+def constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A call that the compiler runs once, and does not trace."""
+    return function(*arguments)
+
+
+def _ensure_registered(name: str) -> None:
     if name not in _operators:
         _operators[name] = _register(DEFINITIONS[name])
-
-
-@torch.compiler.assume_constant_result
-def _is_portable(schedule: Schedule, device: torch.device) -> bool:
-    return schedule == "portable" or (schedule == "auto" and not runs_kernels(device))
 
 
 def _register(op: Definition[Any]) -> Any:

@@ -43,7 +43,13 @@ def sparse_conv(
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, wiring: Wiring) -> Tensor:
     """`sparse_conv` on checked tensors: [M, Ci] to [`wiring.outputs`, Co]."""
     plans = *wiring.forward, *(wiring.backward or (None, None, None))
-    options = Options(wiring.outputs, features.dtype == torch.float32 and _allows_tf32())
+    if torch.compiler.is_compiling():  # which compiles again when the setting changes
+        from rastergrad.ops.runtime.registration import constant
+
+        tf32 = constant(_allows_tf32)
+    else:
+        tf32 = _allows_tf32()
+    options = Options(wiring.outputs, tf32 and features.dtype == torch.float32)
     (result,) = _convolve(options, features, weight.flatten(0, -3), bias, *plans)
     return result
 

@@ -107,4 +107,4 @@ def portable(
     return (blended.view(color.shape),)
 
 
-_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=3)
+_antialias = Op("antialias", Options, portable, f"{__name__}_kernels", extras=1)

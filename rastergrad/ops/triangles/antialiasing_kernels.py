@@ -58,34 +58,39 @@ class Frame(NamedTuple):
     mesh: Indexed
     marks: Pointer  # [1 or B, F] `silhouette_bits`
     mark_stride: int
-    # If the blend is bounded: near silhouettes, each pixel's sum of its neighbours' shares; and
-    # where that is over 1, the change of its colour.
-    totals: Pointer
-    changes: Pointer
+    bounded: bool
+    # For the gradient of a bounded blend: near silhouettes, each pixel's sum of its neighbours'
+    # shares; and where that is over 1, the change of its colour.
+    totals: Pointer = None
+    changes: Pointer = None
 
 
-def _frame(inputs: Sequence[Any], marks: Tensor, *bounds: Tensor | None) -> Frame:
+def _frame(options: Options, inputs: Sequence[Any], marks: Tensor) -> Frame:
     color, clip, faces, _, face, depth = inputs
     mesh, stride = indexed(clip, faces), batch_stride(marks)
-    return Frame(color, color.shape[3], face, depth, mesh, marks, stride, *bounds)
+    return Frame(color, color.shape[3], face, depth, mesh, marks, stride, options.bounded)
 
 
 def forward(options: Options, *inputs: Tensor) -> Tensors:
     color, clip, faces, opposite, _, _ = inputs
     marks = clip.new_empty(clip.shape[0], faces.shape[1], dtype=torch.int8)
-    result, totals, changes = clip.new_empty(color.shape), None, None
-    if options.bounded:
-        totals, changes = clip.new_empty(color.shape[:3]), clip.new_empty(color.shape)
-    frame = _frame(inputs, marks, totals, changes)
+    frame, result = _frame(options, inputs, marks), clip.new_empty(color.shape)
     _mark_silhouettes(block_programs(*marks.shape), marks, frame.mesh, opposite)
     _blend(tiles_over(color.shape, frame.channels), result, frame)
-    return result, marks, totals, changes
+    return result, marks
 
 
 def backward(options: Options, call: Backward) -> Tensors:
-    frame, (color, clip, *_) = _frame(call.inputs, *call.kept), call.wanted
-    tiles, grad_color = tiles_over(frame.color.shape, frame.channels), empty_like(color)
-    (grad_clip,) = launch_scatter(_blend_backward, tiles, [clip], grad_color, call.grads[0], frame)
+    frame, (color, clip, *_), (grad, _) = (
+        _frame(options, call.inputs, *call.kept),
+        call.wanted,
+        call.grads,
+    )
+    tiles, grad_color = tiles_over(grad.shape, frame.channels), empty_like(color)
+    if options.bounded:
+        frame = frame._replace(totals=grad.new_empty(grad.shape[:3]), changes=empty_like(grad))
+        _blend(tiles, None, frame)
+    (grad_clip,) = launch_scatter(_blend_backward, tiles, [clip], grad_color, grad, frame)
     return grad_color, grad_clip
 
 
@@ -192,12 +197,14 @@ def _blend(tiles: Tiles, result: Pointer, frame: Frame) -> None:
             share = tl.maximum(-overhang, 0.0)
             blended += tl.where(share[:, None] > 0, share[:, None] * (other_color - color), 0.0)
             total += share
-        if frame.totals is not None:
+        if frame.bounded:
             change = (blended - color) / total[:, None]
             blended = tl.where(total[:, None] > 1, color + change, blended)
-            tl.store(frame.totals + tile.index, total, tile.inside)
-            store_rows(frame.changes, tile.index, change, total > 1, frame.channels)
-    store_rows(result, tile.index, blended, tile.inside, frame.channels)
+            if frame.totals is not None:
+                tl.store(frame.totals + tile.index, total, tile.inside)
+                store_rows(frame.changes, tile.index, change, total > 1, frame.channels)
+    if result is not None:
+        store_rows(result, tile.index, blended, tile.inside, frame.channels)
 
 
 @kernel
@@ -214,7 +221,7 @@ def _blend_backward(
             overhang, counts = _overhang(mesh, rows, pair)
             taker = tl.where(overhang > 0, pair.other.index, tile.index)  # of the other's colour
             grad = load_rows(grad_result, taker, counts, frame.channels)
-            if frame.totals is not None:
+            if frame.bounded:
                 total = tl.load(frame.totals + taker, counts, other=0.0)
                 grad /= tl.maximum(total, 1.0)[:, None]
             own_grad += overhang[:, None] * grad
@@ -222,7 +229,7 @@ def _blend_backward(
             if grad_clip is not None and any_lane(moves):
                 jump = load_rows(frame.color, tile.index, moves, frame.channels)
                 jump -= load_rows(frame.color, pair.other.index, moves, frame.channels)
-                if frame.totals is not None:  # a share that grows makes the others shrink
+                if frame.bounded:  # a share that grows makes the others shrink
                     change = load_rows(frame.changes, taker, moves & (total > 1), frame.channels)
                     jump -= tl.where(overhang[:, None] > 0, change, -change)
                 a, b, c = load_clip(mesh, rows)

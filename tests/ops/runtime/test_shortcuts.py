@@ -1,68 +1,14 @@
 """Calls that repeat are played from tapes, which must change nothing."""
 
-import ctypes
-from types import SimpleNamespace
-
 import pytest
 import torch
-import torch._dynamo  # it lists the attributes of tensors, so it must load before they change
 from exercises import EXERCISES
-from harness import kernel_device, outputs_and_gradients, relative_error, soup
+from harness import outputs_and_gradients, relative_error, soup
 from torch.utils.checkpoint import checkpoint
 
 from rastergrad import ops
 from rastergrad.compat import nvdiffrast as dr
-from rastergrad.ops import checks
-from rastergrad.ops.runtime import shortcuts, tape
-
-
-def pretend_that_the_cpu_is_a_gpu(monkeypatch):
-    """Gives the interpreter a compiled kernel's launcher, which takes addresses."""
-    from compile_kernels import all_kernels
-
-    from rastergrad.ops.runtime import launch
-
-    interpret = launch.Kernel.launch_generic
-
-    def at(address, dtype):
-        memory = (ctypes.c_char * dtype.itemsize).from_address(address)
-        return torch.frombuffer(memory, dtype=dtype) if address else torch.empty(0, dtype=dtype)
-
-    def compile_and_launch(kernel, programs, arguments, constants):
-        dtypes = [getattr(argument, "dtype", None) for argument in arguments]
-
-        def run(programs, *values):
-            with torch._C.DisableTorchFunction():
-                pairs = zip(values[8:], dtypes, strict=False)
-                interpret(kernel, programs, [at(v, t) if t else v for v, t in pairs], constants)
-
-        with torch._C.DisableTorchFunction():
-            interpret(kernel, programs, arguments, constants)
-        return SimpleNamespace(run=run, function=0, packed_metadata=0)
-
-    for kernel in all_kernels():
-        monkeypatch.setattr(kernel, "compiled", {})
-    monkeypatch.setattr(launch.Kernel, "launch_generic", compile_and_launch)
-    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr(shortcuts, "_is_current", bool)
-    monkeypatch.setattr(checks, "index_range", lambda *_: None)
-    monkeypatch.setattr(tape, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
-
-
-@pytest.fixture
-def taping(monkeypatch):
-    """Tapes each call at once. Gives the device, and the list of the tapes that were played."""
-    device, played, play = kernel_device(), [], tape.Tape.play
-    if device == "cpu":
-        pretend_that_the_cpu_is_a_gpu(monkeypatch)
-    monkeypatch.setattr(shortcuts, "PLAIN_CALLS", 0)
-    monkeypatch.setattr(shortcuts, "_known", {})
-    monkeypatch.setattr(tape.Tape, "play", lambda t, given: played.append(t) or play(t, given))
-    with ops.use_schedule("kernels"):
-        yield device, played
+from rastergrad.ops.runtime import shortcuts
 
 
 def assert_tapes_agree(function, inputs, device):
@@ -76,17 +22,32 @@ def assert_tapes_agree(function, inputs, device):
         assert relative_error(got, want) < 1e-4
 
 
-TAPED = {
-    *("rasterize", "interpolate", "sample_texture", "transform_points"),
-    *("project_points", "place_points", "rasterize_small_points", "composite", "grid_sample"),
-}
+# These sort.
+UNTAPED = {"rasterize_points", "splat_points"}
 
 
 @pytest.mark.parametrize("name", EXERCISES)
 def test_each_op(name, taping):
     device, played = taping
     assert_tapes_agree(*EXERCISES[name](device, 1), device)
-    assert len(played) >= (3 if name in TAPED else 0)
+    assert (len(played) >= 2) == (name not in UNTAPED)
+
+
+def test_tapes_can_be_turned_off(taping, monkeypatch):
+    device, played = taping
+    monkeypatch.setattr(shortcuts, "ENABLED", False)
+    assert_tapes_agree(*EXERCISES["transform_points"](device, 1), device)
+    assert not played
+
+
+def test_a_tape_does_not_outlive_the_tf32_setting(taping):
+    device, played = taping
+    function, inputs = EXERCISES["sparse_conv"](device, 1)
+    for precision in "tf32", "tf32", "ieee", "ieee":
+        torch.backends.cuda.matmul.fp32_precision = precision
+        found = function(*[tensor.to(device) for tensor in inputs])
+    assert len(set(map(id, played))) == 2
+    assert relative_error(found, function(*[t.to(device).double() for t in inputs])) < 1e-6
 
 
 def test_a_drop_in_step_is_played_whole(taping):

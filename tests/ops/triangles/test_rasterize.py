@@ -106,6 +106,18 @@ def test_slivers_have_valid_barycentrics(device, request):
     assert (weights.sum(-1) - 1).abs().max() < 1e-6
 
 
+def test_signs_cull_by_view_and_by_face(device):
+    clip, faces, _ = quad()
+    clip, faces = clip.to(device), torch.stack([faces[0], faces[1].flip(0)]).to(device)
+
+    def seen(signs):
+        face = ops.rasterize(clip, faces, (8, 8), cull=torch.tensor(signs).to(device)).face
+        return [set(view.unique().tolist()) - {-1} for view in face]
+
+    assert seen([[1.0], [-0.5], [0.0]]) == [{0}, {1}, {0, 1}]
+    assert seen([[1, -1], [-1, 1]]) == [{0, 1}, set()]
+
+
 def test_culling(device):
     clip, faces, _ = quad()
     clip, faces = clip.to(device), torch.stack([faces[0], faces[1].flip(0)]).to(device)
