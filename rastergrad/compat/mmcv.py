@@ -20,7 +20,7 @@ __all__ = ["get_indice_pairs", "indice_conv"]
 
 
 def get_indice_pairs(
-    indices: Tensor,  # [M, 1 + n]
+    indices: Tensor,
     batch_size: int,
     spatial_shape: Sequence[int],
     ksize: Sizes = 3,
@@ -30,11 +30,13 @@ def get_indice_pairs(
     out_padding: Sizes = 0,
     subm: bool = False,
     transpose: bool = False,
-    grid: Tensor | None = None,  # mmcv's scratch memory, which is not needed
-) -> tuple[Tensor, Tensor, Tensor]:  # [Mo, 1 + n], [Q, 2, M], [Q]; all int32
-    """The output sites; each offset's input and output rows, padded with -1; and their counts.
+    grid: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From `indices` [M, 1 + n]: the output sites [Mo, 1 + n], the pairs, and their counts [Q].
 
-    Unlike mmcv's, a dilated submanifold kernel is centred on its site.
+    The pairs [Q, 2, M] are each offset's input and output rows, padded with -1. All are int32.
+    `grid` is mmcv's scratch memory, which is not needed. Unlike mmcv's, a dilated submanifold
+    kernel is centred on its site.
     """
     where = "get_indice_pairs"
     sites = checked_sites(where, indices, spatial_shape, batch_size)
@@ -63,18 +65,20 @@ def get_indice_pairs(
 
 
 def indice_conv(
-    features: Tensor,  # [M, Ci]
-    filters: Tensor,  # [*ksize, Ci, Co]
-    indice_pairs: Tensor,  # [Q, 2, N]
-    indice_pair_num: Tensor,  # [Q]
+    features: Tensor,
+    filters: Tensor,
+    indice_pairs: Tensor,
+    indice_pair_num: Tensor,
     num_activate_out: int,
     inverse: bool = False,
-    subm: bool = False,  # only a hint in mmcv: the pairs say everything
-) -> Tensor:  # [num_activate_out, Co]
+    subm: bool = False,
+) -> Tensor:
     """Add each pair's input row, times its offset's matrix, to its output row.
 
-    Differentiable in `features` and `filters`. The pairs are checked and arranged at every call;
-    on CUDA bad ones trip an assertion on the device.
+    `features` [M, Ci] and `filters` [*ksize, Ci, Co] give [num_activate_out, Co]. The pairs
+    [Q, 2, N] and their counts [Q] say everything, so `subm` is not read. Differentiable in
+    `features` and `filters`. The pairs are checked and arranged at every call; on CUDA bad ones
+    trip an assertion on the device.
     """
     where = "indice_conv"
     checks.floating(where, "features", features, ("M", "Ci"))

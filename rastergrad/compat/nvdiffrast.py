@@ -77,12 +77,16 @@ class DepthPeeler:
     def __init__(
         self,
         glctx: RasterizeCudaContext,
-        pos: Tensor,  # [B, V, 4], or [V, 4] with `ranges`
-        tri: Tensor,  # [F, 3]
-        resolution: Sequence[int],  # height, width
-        ranges: Tensor | None = None,  # [B, 2] each view's first triangle and count
+        pos: Tensor,
+        tri: Tensor,
+        resolution: Sequence[int],
+        ranges: Tensor | None = None,
         grad_db: bool = True,
     ) -> None:
+        """`pos` is [B, V, 4] and `tri` [F, 3]. The `resolution` is height and width.
+
+        With `ranges` [B, 2], each view's first triangle and count, `pos` is [V, 4].
+        """
         self._arguments = pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db
         self._depth: Tensor | None = None
 
@@ -155,12 +159,13 @@ def rasterize(
 
 @shortcut
 def interpolate(
-    attr: Tensor,  # [V, A] or [B, V, A]
+    attr: Tensor,
     rast: Tensor,
     tri: Tensor,
     rast_db: Tensor | None = None,
     diff_attrs: Sequence[int] | Literal["all"] | None = None,
-) -> tuple[Tensor, Tensor]:  # [B, H, W, A], and [B, H, W, 2 D] for D of `diff_attrs`
+) -> tuple[Tensor, Tensor]:
+    """From `attr` [V, A] or [B, V, A]: [B, H, W, A], and [B, H, W, 2 D] for D of `diff_attrs`."""
     if diff_attrs is None or len(diff_attrs) == 0:
         values = ops.interpolate(attr, tri, PackedFragments(rast, None))
         return values, values.new_empty(*values.shape[:3], 0)
@@ -197,15 +202,20 @@ def texture_construct_mip(
 
 @shortcut
 def texture(
-    tex: Tensor,  # [B, Ht, Wt, C], or a cube [B, 6, S, S, C]
-    uv: Tensor,  # [B, H, W, 2], or directions [B, H, W, 3]
-    uv_da: Tensor | None = None,  # twice `uv`'s channels: each one's d/dX and d/dY
-    mip_level_bias: Tensor | None = None,  # [B, H, W]
-    mip: _Mip | Sequence[Tensor] | None = None,  # a list leaves out the finest level
+    tex: Tensor,
+    uv: Tensor,
+    uv_da: Tensor | None = None,
+    mip_level_bias: Tensor | None = None,
+    mip: _Mip | Sequence[Tensor] | None = None,
     filter_mode: FilterMode = "auto",
     boundary_mode: BoundaryMode = "wrap",
     max_mip_level: int | None = None,
-) -> Tensor:  # [B, H, W, C]
+) -> Tensor:
+    """A lookup [B, H, W, C] in `tex` [B, Ht, Wt, C] at `uv` [B, H, W, 2].
+
+    A cube [B, 6, S, S, C] takes directions [B, H, W, 3]. `uv_da` has each of `uv`'s channels' d/dX
+    and d/dY, and `mip_level_bias` is [B, H, W]. A list for `mip` leaves out the finest level.
+    """
     where, cube = "texture", boundary_mode == "cube"
     checks.choice(where, "filter_mode", filter_mode, FilterMode)
     checks.choice(where, "boundary_mode", boundary_mode, BoundaryMode)
@@ -244,13 +254,14 @@ def antialias_construct_topology_hash(tri: Tensor) -> Tensor:
 
 @shortcut
 def antialias(
-    color: Tensor,  # [B, H, W, C]
+    color: Tensor,
     rast: Tensor,
-    pos: Tensor,  # [B, V, 4] or [V, 4]
+    pos: Tensor,
     tri: Tensor,
     topology_hash: Tensor | None = None,
     pos_gradient_boost: float = 1.0,
 ) -> Tensor:
+    """`color` [B, H, W, C] blended across the silhouettes of `pos` [B, V, 4] or [V, 4]."""
     checks.floating("antialias", "pos", pos, ("B", "V", 4), ("V", 4))
     pos = pos if pos.dim() == 3 else pos[None]
     if pos_gradient_boost != 1 and pos.requires_grad:

@@ -33,27 +33,23 @@ Mode = Literal["bilinear", "bicubic"]
 Padding = Literal["zeros", "border", "reflection"]
 
 
-def rasterize(
-    v: Tensor,  # [N, V, 3] pixel x, pixel y and camera z
-    vi: Tensor,  # [F, 3] or [N, F, 3]
-    height: int,
-    width: int,
-    wireframe: bool = False,
-) -> Tensor:  # [N, H, W] int32; -1 where empty
-    """A face with a corner at or behind the camera is not drawn."""
+def rasterize(v: Tensor, vi: Tensor, height: int, width: int, wireframe: bool = False) -> Tensor:
+    """Each pixel's face [N, H, W], or -1, among `vi` [F, 3] or [N, F, 3].
+
+    `v` [N, V, 3] holds pixel x, pixel y and camera z. A face with a corner at or behind the camera
+    is not drawn.
+    """
     if wireframe:
         raise ValueError("rasterize: wireframe must be False, as lines are not drawn; got True")
     return rasterization.rasterize(v, vi, (height, width))
 
 
 @shortcut
-def interpolate(
-    vert_attributes: Tensor,  # [N, V, C]
-    vi: Tensor,  # [F, 3] or [N, F, 3]
-    index_img: Tensor,  # [N, H, W] as rasterized
-    bary_img: Tensor,  # [N, 3, H, W]
-) -> Tensor:  # [N, C, H, W]
-    """Empty pixels hold their own place in [-1, 1]: x in even channels, and y in odd ones."""
+def interpolate(vert_attributes: Tensor, vi: Tensor, index_img: Tensor, bary_img: Tensor) -> Tensor:
+    """`vert_attributes` [N, V, C] under the weights `bary_img` [N, 3, H, W], as [N, C, H, W].
+
+    Empty pixels hold their own place in [-1, 1]: x in even channels, and y in odd ones.
+    """
     where = "interpolate"
     values, faces = checked_with_faces(where, "vert_attributes", vert_attributes, vi, index_img)
     batch, height, width = index_img.shape
@@ -62,20 +58,24 @@ def interpolate(
 
 
 def screen_space_uv_derivative(
-    v: Tensor,  # [N, V, 3] in world space
-    vt: Tensor,  # [N, T, 2]
-    vi: Tensor,  # [F, 3]
-    vti: Tensor,  # [F, 3]
+    v: Tensor,
+    vt: Tensor,
+    vi: Tensor,
+    vti: Tensor,
     index_img: Tensor,
     bary_img: Tensor,
-    mask: Tensor,  # [N, H, W] bool
-    campos: Tensor,  # [N, 3]
-    camrot: Tensor,  # [N, 3, 3]
-    focal: Tensor,  # [N, 2, 2]
+    mask: Tensor,
+    campos: Tensor,
+    camrot: Tensor,
+    focal: Tensor,
     dist_mode: Sequence[str | None] | str | None = None,
     dist_coeff: Tensor | None = None,
-) -> Tensor:  # [N, H, W, 2, 2]: (du/dx, dv/dx), (du/dy, dv/dy); 0 outside `mask`
-    """For pinhole cameras."""
+) -> Tensor:
+    """(du/dx, dv/dx) and (du/dy, dv/dy) as [N, H, W, 2, 2], or 0 outside `mask` [N, H, W].
+
+    `v` [N, V, 3] is in world space, `vt` is [N, T, 2], and their faces are [F, 3]. The cameras are
+    pinholes, with `campos` [N, 3], `camrot` [N, 3, 3] and `focal` [N, 2, 2].
+    """
     where = "screen_space_uv_derivative"
     modes = {dist_mode} if dist_mode is None or isinstance(dist_mode, str) else set(dist_mode)
     if modes - {None, "pinhole"}:
@@ -100,15 +100,15 @@ def screen_space_uv_derivative(
 
 
 def edge_grad_estimator(
-    v_pix: Tensor,  # [N, V, 3] as for `rasterize`
+    v_pix: Tensor,
     vi: Tensor,
     bary_img: Tensor,
-    img: Tensor,  # [N, C, H, W]
+    img: Tensor,
     index_img: Tensor,
     v_pix_img_hook: Callable[[Tensor], Tensor | None] | None = None,
     max_dp_dr: float = 1e4,
 ) -> Tensor:
-    """`img`, which now gives `v_pix` the gradient of visibility.
+    """`img` [N, C, H, W], which now gives `v_pix` [N, V, 3] the gradient of visibility.
 
     The hook sees that gradient per pixel, as [N, 3, H, W].
     """
@@ -120,17 +120,21 @@ def edge_grad_estimator(
 
 
 def mipmap_grid_sample(
-    input: Sequence[Tensor],  # levels [N, C, H, W], finest first
-    grid: Tensor,  # [N, Ho, Wo, 2] in [-1, 1]
-    vt_dxdy_img: Tensor,  # [N, Ho, Wo, 2, 2]: (du/dx, dv/dx), (du/dy, dv/dy); uv = (grid + 1) / 2
+    input: Sequence[Tensor],
+    grid: Tensor,
+    vt_dxdy_img: Tensor,
     max_aniso: int,
     mode: Mode = "bilinear",
     padding_mode: Padding = "zeros",
     align_corners: bool | None = None,
     force_max_aniso: bool = False,
     clip_grad: bool = False,
-) -> Tensor:  # [N, C, Ho, Wo]
-    """Differentiable in the levels and `grid`. Takes any number of levels, and aligned corners."""
+) -> Tensor:
+    """A lookup [N, C, Ho, Wo] in any number of levels [N, C, H, W], finest first.
+
+    `grid` [N, Ho, Wo, 2] is in [-1, 1]. `vt_dxdy_img` [N, Ho, Wo, 2, 2] holds (du/dx, dv/dx) and
+    (du/dy, dv/dy), where uv = (grid + 1) / 2. Differentiable in the levels and `grid`.
+    """
     where = "mipmap_grid_sample"
     checks.choice(where, "mode", mode, Mode)
     checks.choice(where, "padding_mode", padding_mode, Padding)

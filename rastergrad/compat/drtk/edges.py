@@ -13,17 +13,17 @@ from rastergrad.ops.triangles.silhouettes import Options
 
 @shortcut
 def with_edge_gradients(
-    image: Tensor,  # [N, C, H, W]
-    vertices: Tensor,  # [N, V, 3] column, row and depth
-    faces: Tensor,  # [F, 3] or [N, F, 3]
-    face: Tensor,  # [N, H, W] as rasterized
-    weights: Tensor,  # [N, 3, H, W]
-    positions: Tensor | None,  # [N, 3, H, W] `vertices` under `weights`
-    limit: float,  # of the gradient where surfaces cut at a flat angle
+    image: Tensor,
+    vertices: Tensor,
+    faces: Tensor,
+    face: Tensor,
+    weights: Tensor,
+    positions: Tensor | None,
+    limit: float,
 ) -> Tensor:
-    """The same `image`, which now gives `vertices` the gradient of moving occlusion boundaries.
+    """`edge_grad_estimator`. The gradient goes by way of the `positions` [N, 3, H, W], if any.
 
-    If there are `positions`, it goes by way of them.
+    `limit` caps it where surfaces cut at a flat angle.
     """
     where = "edge_grad_estimator"
     vertices = checks.geometry(where, "v_pix", vertices, ("N", "V", 3))
@@ -44,10 +44,8 @@ def portable(
         planar = interpolation.Options(planar=True)
         positions, _ = interpolation.portable(planar, vertices, faces, face, weights, None)
     clip = to_clip(pixel_space.flat, vertices.detach(), *face.shape[1:])
-    (result,) = silhouettes.portable(
-        *(options, clip, faces, face, None, image.permute(0, 2, 3, 1)),
-        positions=positions.permute(0, 2, 3, 1).flatten(0, 2),
-    )
+    image, positions = image.movedim(1, -1), positions.movedim(1, -1).flatten(0, 2)
+    (result,) = silhouettes.portable(options, clip, faces, face, None, image, positions=positions)
     return (result.permute(0, 3, 1, 2).contiguous(),)
 
 

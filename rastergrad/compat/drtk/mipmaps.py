@@ -14,12 +14,9 @@ from rastergrad.ops.sampling.sampler import Sampler
 
 @shortcut
 def sample_levels(
-    levels: Sequence[Tensor],  # each [1 or N, C, H, W], finest first
-    grid: Tensor,  # [N, Ho, Wo, 2] in [-1, 1]
-    jacobian: Tensor,  # [N, Ho, Wo, 2, 2]: (du/dx, dv/dx), (du/dy, dv/dy); uv = (grid + 1) / 2
-    sampler: Sampler,
-) -> Tensor:  # [N, C, Ho, Wo]
-    """Differentiable in the levels and `grid`."""
+    levels: Sequence[Tensor], grid: Tensor, jacobian: Tensor, sampler: Sampler
+) -> Tensor:
+    """`mipmap_grid_sample`, with its settings as a sampler."""
     where = "mipmap_grid_sample"
     grid = checks.geometry(where, "grid", grid, ("N", "Ho", "Wo", 2))
     jacobian = checks.geometry(where, "vt_dxdy_img", jacobian, (*grid.shape, 2)).detach()

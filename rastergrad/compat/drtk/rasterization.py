@@ -12,12 +12,8 @@ from rastergrad.ops.triangles.visibility import Geometry, Visibility
 
 
 @shortcut
-def rasterize(
-    v: Tensor,  # [N, V, 3] column, row and depth
-    vi: Tensor,  # [F, 3] or [N, F, 3]
-    size: tuple[int, int],
-) -> Tensor:  # [N, H, W] int32; -1 where empty
-    """A face with a corner at or behind the camera is not drawn."""
+def rasterize(v: Tensor, vi: Tensor, size: tuple[int, int]) -> Tensor:
+    """Faces [N, H, W] from vertices [N, V, 3] in pixels."""
     where = "rasterize"
     v = checks.geometry(where, "v", v, ("N", "V", 3)).detach()
     vi = visibility.checked_index_buffer(where, "vi", vi, v.shape[1])

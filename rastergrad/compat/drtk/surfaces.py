@@ -16,12 +16,11 @@ from rastergrad.ops.triangles.rasterization import triangles_at
 
 
 @shortcut
-def render(
-    v: Tensor,  # [N, V, 3] column, row and depth
-    vi: Tensor,  # [F, 3] or [N, F, 3]
-    index_img: Tensor,  # [N, H, W] as rasterized
-) -> tuple[Tensor, Tensor]:
-    """Depth [N, H, W] and barycentrics [N, 3, H, W], 0 where empty. Differentiable in `v`."""
+def render(v: Tensor, vi: Tensor, index_img: Tensor) -> tuple[Tensor, Tensor]:
+    """Depth [N, H, W] and barycentrics [N, 3, H, W], 0 where empty. Differentiable in `v`.
+
+    `v` [N, V, 3] and `vi` [F, 3] or [N, F, 3] are those that gave `index_img` [N, H, W].
+    """
     v = checks.geometry("render", "v", v, ("N", "V", 3))
     depth, weights = _render(
         NoOptions(), *checked_with_faces("render", "v", v, vi, index_img), index_img

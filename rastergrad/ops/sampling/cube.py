@@ -25,11 +25,11 @@ class CubeMap(NamedTuple):
     faces: TextureArray
 
 
-def cube_map(
-    texture: Tensor | Sequence[Tensor],  # [6, S, S, C] or [B, 6, S, S, C], or a list of such levels
-    levels: int | None = None,
-) -> CubeMap:
-    """`mip_pyramid` for the faces +x, -x, +y, -y, +z and -z, laid out as in OpenGL."""
+def cube_map(texture: Tensor | Sequence[Tensor], levels: int | None = None) -> CubeMap:
+    """`mip_pyramid` for a `texture` [6, S, S, C] or [B, 6, S, S, C], or a list of such levels.
+
+    The faces are +x, -x, +y, -y, +z and -z, laid out as in OpenGL.
+    """
     given = [texture] if isinstance(texture, Tensor) else list(texture)
     for level in given:
         checks.floating("cube_map", "texture", level, (6, "S", "S", "C"), ("B", 6, "S", "S", "C"))
@@ -54,15 +54,20 @@ def _ringed_count(sides: Sequence[int]) -> int:
 
 
 def sample_cube(
-    cube: Tensor | CubeMap,  # [6, S, S, C] or [B, 6, S, S, C]
-    directions: Tensor,  # [B, H, W, 3] of any length
-    derivatives: Tensor | None = None,  # [B, H, W, 3, 2] per column and per row
+    cube: Tensor | CubeMap,
+    directions: Tensor,
+    derivatives: Tensor | None = None,
     *,
     nearest: bool = False,
     blend_levels: bool = True,
-    bias: float | Tensor = 0.0,  # or [B, H, W]
-) -> Tensor:  # [B, H, W, C]; 0 where a direction is zero or not finite
-    """A trilinear lookup by direction, seamless across faces. Differentiable in every tensor."""
+    bias: float | Tensor = 0.0,
+) -> Tensor:
+    """A seamless trilinear lookup [B, H, W, C] in a `cube` [6, S, S, C] or [B, 6, S, S, C].
+
+    `directions` [B, H, W, 3] have any length, and give 0 where they are zero or not finite. Their
+    `derivatives` [B, H, W, 3, 2] are per column and per row. `bias` may be [B, H, W].
+    Differentiable in every tensor.
+    """
     where = "sample_cube"
     directions = checks.geometry(where, "directions", directions, ("B", "H", "W", 3))
     if derivatives is not None:

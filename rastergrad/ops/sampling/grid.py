@@ -30,13 +30,17 @@ class Options(NamedTuple):
 
 @shortcut
 def grid_sample(
-    input: Tensor,  # [B, C, H, W] or [B, C, D, H, W]
-    grid: Tensor,  # [B, Ho, Wo, 2] or [B, Do, Ho, Wo, 3]: x, y, z from -1 to 1, along W, H, D
+    input: Tensor,
+    grid: Tensor,
     mode: Filter = "bilinear",
     padding_mode: Wrap = "zeros",
     align_corners: bool | None = None,
-) -> Tensor:  # [B, C, Ho, Wo] or [B, C, Do, Ho, Wo], in the input's dtype and memory format
+) -> Tensor:
     """PyTorch's `grid_sample`, with "repeat" padding and "bicubic" in volumes too.
+
+    An `input` [B, C, H, W] at a `grid` [B, Ho, Wo, 2] gives [B, C, Ho, Wo], and [B, C, D, H, W] at
+    [B, Do, Ho, Wo, 3] gives [B, C, Do, Ho, Wo], in the input's dtype and memory format. The grid
+    holds x, y and z from -1 to 1, along W, H and D.
 
     A batch of 1 broadcasts. A half-precision input may have a float32 grid, and is filtered in
     float32. A NaN coordinate counts as -1 and one past ±2²⁴ as that limit; neither gets a gradient.

@@ -37,14 +37,12 @@ class Options(NamedTuple):
     planar: bool = False  # in memory, the given levels and their gradients have channels first
 
 
-def mip_pyramid(
-    texture: Tensor | Sequence[Tensor],  # [H, W, C] or [B, H, W, C], or a list of such levels
-    levels: int | None = None,
-) -> Pyramid:
-    """Build a pyramid down to 1×1, or of at most `levels` levels. Differentiable.
+def mip_pyramid(texture: Tensor | Sequence[Tensor], levels: int | None = None) -> Pyramid:
+    """A pyramid of `texture` [H, W, C] or [B, H, W, C], down to 1×1 or of at most `levels` levels.
 
-    Each level halves the sides, rounding down, and averages by area, so odd sizes lose nothing.
-    A list gives the levels themselves, finest first, in any sizes; each gets its own gradient.
+    Each level halves the sides, rounding down, and averages by area, so odd sizes lose nothing. A
+    list gives the levels themselves, finest first, in any sizes; each gets its own gradient.
+    Differentiable.
     """
     where, listed = "mip_pyramid", not isinstance(texture, Tensor)
     given = [texture] if isinstance(texture, Tensor) else list(texture)[:levels]

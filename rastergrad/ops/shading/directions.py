@@ -10,13 +10,10 @@ from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.shading import formulas
 
 
-def unit_vectors(
-    vectors: Tensor,  # [..., 3]
-    facing: tuple[Tensor, Tensor] | None = None,  # each like `vectors`
-) -> Tensor:
-    """Differentiable in `vectors`. Zero vectors stay so, and get no gradient.
+def unit_vectors(vectors: Tensor, facing: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """`vectors` [..., 3] at unit length. Differentiable; zero ones stay so, and get no gradient.
 
-    With `facing`, each is reversed where the dot product of those two is negative.
+    With `facing`, two more of that shape, each is reversed where their dot product is negative.
     """
     where = "unit_vectors"
     vectors = checks.geometry(where, "vectors", vectors, (*vectors.shape[:-1], 3))

@@ -11,14 +11,18 @@ from rastergrad.ops.shading.formulas import Incidence
 
 
 def blinn_phong(
-    color: Tensor,  # [..., C]
-    normal: Tensor,  # [..., 3] of unit length, as the next two are
-    to_camera: Tensor,  # [..., 3] or [3]
-    to_light: Tensor,  # [..., 3] or [3]
-    specular: Tensor,  # [..., 1] or []
-    shininess: Tensor,  # [..., 1] or []
-) -> Tensor:  # [..., C]
-    """The light that reaches the camera from a light of strength 1. Differentiable in all."""
+    color: Tensor,
+    normal: Tensor,
+    to_camera: Tensor,
+    to_light: Tensor,
+    specular: Tensor,
+    shininess: Tensor,
+) -> Tensor:
+    """The light [..., C] that reaches the camera from a light of strength 1. Differentiable in all.
+
+    `color` is [..., C]. The three directions are [..., 3] or [3], of unit length. `specular` and
+    `shininess` are [..., 1] or [].
+    """
     where, pixels = "blinn_phong", color.shape[:-1]
     color = checks.geometry(where, "color", color, (*pixels, "C"))
     directions = [

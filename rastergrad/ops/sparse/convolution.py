@@ -20,15 +20,13 @@ class Options(NamedTuple):
 
 
 def sparse_conv(
-    input: SparseConvTensor,
-    neighbours: NeighbourMap,
-    weight: Tensor,  # [*kernel_size, Ci, Co]
-    bias: Tensor | None = None,  # [Co]
-) -> SparseConvTensor:  # on `neighbours.outputs`, in the dtype of the input's features
+    input: SparseConvTensor, neighbours: NeighbourMap, weight: Tensor, bias: Tensor | None = None
+) -> SparseConvTensor:
     """A dense convolution's result at the map's output sites, computed only there.
 
-    Sums are float32 at least. Float32 products on CUDA use TF32 if PyTorch's matrix products may.
-    Differentiable in the features, `weight` and `bias`.
+    `weight` is [*kernel_size, Ci, Co] and `bias` [Co]. The result has the dtype of the input's
+    features. Sums are float32 at least. Float32 products on CUDA use TF32 if PyTorch's matrix
+    products may. Differentiable in the features, `weight` and `bias`.
     """
     where, channels = "sparse_conv", input.features.shape[-1]
     input.require_sites(where, neighbours.inputs, "the neighbour map")

@@ -23,12 +23,9 @@ class SparseConvTensor:
     known_maps: dict[Hashable, NeighbourMap]  # every map built so far, by sites and window
 
     def __init__(
-        self,
-        features: Tensor,  # [M, C]
-        indices: Tensor,  # [M, 1 + n] int32 or int64
-        spatial_shape: Sequence[int],
-        batch_size: int,
+        self, features: Tensor, indices: Tensor, spatial_shape: Sequence[int], batch_size: int
     ) -> None:
+        """`features` are [M, C], and `indices` [M, 1 + n] are int32 or int64."""
         self._fill(features, checked_sites("SparseConvTensor", indices, spatial_shape, batch_size))
 
     @classmethod

@@ -23,8 +23,8 @@ class Voxelization(NamedTuple):
     rows: Tensor  # [P, K] int64: the voxels that each point touches
     weights: Tensor  # [P, K], which sum to 1
 
-    def to_points(self, voxels: SparseConvTensor) -> Tensor:  # [P, C]
-        """Features on the same sites, such as a network's output, read at the points."""
+    def to_points(self, voxels: SparseConvTensor) -> Tensor:
+        """Features on the same sites, such as a network's output, read at the points: [P, C]."""
         voxels.require_sites("to_points", self.voxels.sites, "the voxelization")
         features = voxels.features
         values = take(features, self.rows.flatten()).view(*self.rows.shape, features.shape[1])
@@ -32,18 +32,19 @@ class Voxelization(NamedTuple):
 
 
 def voxelize(
-    positions: Tensor,  # [P, n]
-    features: Tensor,  # [P, C]
+    positions: Tensor,
+    features: Tensor,
     voxel_size: float,
     *,
-    batch: Tensor | None = None,  # [P] the cloud that each point belongs to
+    batch: Tensor | None = None,
     mode: Spread = "nearest",
 ) -> Voxelization:
     """Each voxel that a point touches, with the weighted mean of the points' features.
 
-    A point touches the voxel that it lies in or, in "linear" mode, the 2ⁿ with centres around it.
-    Voxels are aligned to multiples of `voxel_size`, and the grid just holds them, with its axes in
-    the order of the positions'. Differentiable in `features` and, in "linear" mode, `positions`.
+    `positions` are [P, n], `features` [P, C], and `batch` [P] is each point's cloud. A point
+    touches the voxel that it lies in or, in "linear" mode, the 2ⁿ with centres around it. Voxels
+    are aligned to multiples of `voxel_size`, and the grid just holds them, with its axes in the
+    order of the positions'. Differentiable in `features` and, in "linear" mode, `positions`.
     """
     where = "voxelize"
     positions = checks.geometry(where, "positions", positions, ("P", 2), ("P", 3), ("P", 4))

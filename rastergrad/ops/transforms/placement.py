@@ -13,15 +13,17 @@ from rastergrad.ops.transforms.rotations import Quaternion, rotated
 
 @shortcut
 def place_points(
-    points: Tensor,  # [V, 3] or [B, V, 3]
-    rotations: Tensor,  # [N, 4] quaternions (w, x, y, z) of any length; [4] without `owners`
-    translations: Tensor,  # [N, 3] or [3]
-    scales: Tensor,  # [N] or []
-    owners: Tensor | None = None,  # [V] each point's pose
-) -> Tensor:  # like `points`
-    """Scale, rotate and then translate the points. Differentiable in them and in the poses.
+    points: Tensor,
+    rotations: Tensor,
+    translations: Tensor,
+    scales: Tensor,
+    owners: Tensor | None = None,
+) -> Tensor:
+    """Scale, rotate and then translate `points` [V, 3] or [B, V, 3]. Differentiable in all four.
 
-    A point that is not finite stays so, and adds nothing to the poses' gradient.
+    `rotations` [4] are a quaternion (w, x, y, z) of any length, `translations` are [3] and `scales`
+    []. With `owners` [V], each point's pose, those are [N, 4], [N, 3] and [N]. A point that is not
+    finite stays so, and adds nothing to the poses' gradient.
     """
     where = "place_points"
     points = checks.geometry(where, "points", points, ("V", 3), ("B", "V", 3))

@@ -18,13 +18,11 @@ class Options(NamedTuple):
 
 
 @shortcut
-def transform_points(
-    matrices: Tensor,  # [B, 4, 4], acting on columns
-    points: Tensor,  # [V, 3] or [B, V, 3]
-) -> Tensor:  # [B, V, 4]
-    """`matrices` @ (x, y, z, 1). Differentiable in both.
+def transform_points(matrices: Tensor, points: Tensor) -> Tensor:
+    """`matrices` [B, 4, 4] @ (x, y, z, 1) for `points` [V, 3] or [B, V, 3], as [B, V, 4].
 
-    A point that is not finite stays so, and adds nothing to the matrices' gradient.
+    Differentiable in both. A point that is not finite stays so, and adds nothing to the matrices'
+    gradient.
     """
     batch, matrices, points = _checked("transform_points", matrices, points)
     return _transform_points(Options(batch), matrices, points, None, None)[0]

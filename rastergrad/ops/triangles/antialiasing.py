@@ -27,18 +27,20 @@ class Options(NamedTuple):
 
 @shortcut
 def antialias(
-    color: Tensor,  # [B, H, W, C]
-    clip: Tensor,  # [B, V, 4]
-    faces: Tensor,  # [F, 3]
+    color: Tensor,
+    clip: Tensor,
+    faces: Tensor,
     fragments: Fragments | PackedFragments,
-    opposite: Tensor | None = None,  # [F, 3] `opposite_vertices(faces)`, to save finding them
-) -> Tensor:  # [B, H, W, C], float32 at least
-    """Blend pixels across silhouettes by where the edge passes between their centres.
+    opposite: Tensor | None = None,
+) -> Tensor:
+    """Blend `color` [B, H, W, C] across silhouettes, by where an edge passes between two centres.
+
+    `clip` [B, V, 4] and `faces` [F, 3] are as rasterized. Passing their `opposite_vertices` [F, 3]
+    saves finding them. The result is float32 at least, and within the range of the blended colours.
 
     Differentiable in `color`, and through those edges in `clip`. A silhouette is an edge with one
     face, or with two of which one folds behind. Faces join by index, so split vertices make false
     silhouettes; surfaces that cut each other, and faces that cover no pixel, make none.
-    The result stays within the range of the colours that are blended.
     """
     return checked_antialias(Options(bounded=True), color, clip, faces, fragments, opposite)
 

@@ -24,22 +24,22 @@ class Options(NamedTuple):
 
 
 @shortcut
-def interpolate(
-    values: Tensor,  # [V, C] or [B, V, C]
-    faces: Tensor,  # [F, 3] or [B, F, 3] into `values`; the rasterized faces, in the same order
-    fragments: Fragments | PackedFragments,
-) -> Tensor:  # [B, H, W, C], 0 where empty
-    """Blend `values` over each pixel's face. Differentiable in them and in the barycentrics."""
+def interpolate(values: Tensor, faces: Tensor, fragments: Fragments | PackedFragments) -> Tensor:
+    """Blend `values` [V, C] or [B, V, C] over each pixel's face: [B, H, W, C], 0 where empty.
+
+    `faces` [F, 3] or [B, F, 3] index the values, in the order of the rasterized faces.
+    Differentiable in the values and the barycentrics; silhouettes get no gradient here.
+    """
     return _checked_call("interpolate", values, faces, fragments, None)[0]
 
 
 @shortcut
 def interpolate_with_derivatives(
     values: Tensor, faces: Tensor, fragments: Fragments | PackedFragments
-) -> tuple[Tensor, Tensor]:  # [B, H, W, C], [B, H, W, C, 2]
-    """`interpolate`, and each channel's change per column and per row, which texture lookups take.
+) -> tuple[Tensor, Tensor]:
+    """`interpolate`, and each channel's change per column and per row [B, H, W, C, 2].
 
-    The fragments must come from `rasterize(..., derivatives=True)`.
+    Texture lookups take those. The fragments must come from `rasterize(..., derivatives=True)`.
     """
     where = "interpolate_with_derivatives"
     if fragments.derivatives is None:

@@ -17,19 +17,17 @@ class Options(NamedTuple):
     at_vertices: bool
 
 
-def face_normals(
-    vertices: Tensor,  # [V, 3] or [B, V, 3]
-    faces: Tensor,  # [F, 3]
-) -> Tensor:  # [F, 3] or [B, F, 3]
-    """Unit normals, on the side where the corners run counter-clockwise. Differentiable.
+def face_normals(vertices: Tensor, faces: Tensor) -> Tensor:
+    """Unit normals [F, 3] or [B, F, 3] of `faces` [F, 3] over `vertices` [V, 3] or [B, V, 3].
 
-    A face with no area, or with a corner that is not finite, has a normal of zero.
+    They are on the side where the corners run counter-clockwise, and are differentiable. A face
+    with no area, or with a corner that is not finite, has a normal of zero.
     """
     return _normals("face_normals", vertices, faces, at_vertices=False)
 
 
-def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:  # like `vertices`
-    """Unit normals, the mean of the `face_normals` around each vertex, weighted by area."""
+def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:
+    """Unit normals like `vertices`: the mean of the `face_normals` around each, weighted by area."""
     return _normals("vertex_normals", vertices, faces, at_vertices=True)
 
 
