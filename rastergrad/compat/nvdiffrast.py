@@ -118,15 +118,15 @@ def _layer(
     size, first_triangle = checks.image_size("rasterize", "resolution", resolution), None
     if pos.dim() == 2:
         pos, (tri, first_triangle) = pos[None], _select_ranges(tri, ranges)
-    (rast, slopes), depth = rasterize_packed(
+    (rast, rast_db), depth = rasterize_packed(
         pos, tri, size, near=near, tie="last", derivatives=output_db
     )
     if first_triangle is not None:
         ids = rast[..., 3:]
         rast = torch.cat([rast[..., :3], ids + first_triangle * (ids > 0)], -1)
-    if slopes is None:
+    if rast_db is None:
         return rast, rast.new_empty(*rast.shape[:3], 0), depth
-    return rast, slopes.flatten(3) if grad_db else slopes.flatten(3).detach(), depth
+    return rast, rast_db.flatten(3) if grad_db else rast_db.flatten(3).detach(), depth
 
 
 def _select_ranges(tri: Tensor, ranges: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -152,9 +152,8 @@ def rasterize(
     grad_db: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """[B, H, W, 4] of (u, v, z/w, triangle + 1), and of (du/dX, du/dY, dv/dX, dv/dY)."""
-    return _layer(pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db, -1.0)[
-        :2
-    ]
+    output_db = getattr(glctx, "output_db", True)
+    return _layer(pos, tri, resolution, ranges, output_db, grad_db, -1.0)[:2]
 
 
 @shortcut

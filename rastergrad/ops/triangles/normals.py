@@ -27,7 +27,7 @@ def face_normals(vertices: Tensor, faces: Tensor) -> Tensor:
 
 
 def vertex_normals(vertices: Tensor, faces: Tensor) -> Tensor:
-    """Unit normals like `vertices`: the mean of the `face_normals` around each, weighted by area."""
+    """Unit normals like `vertices`: the area-weighted mean of the `face_normals` around each."""
     return _normals("vertex_normals", vertices, faces, at_vertices=True)
 
 
