@@ -178,7 +178,7 @@ def _draw(
     edges = coverage.edges_of(face.a, face.b, face.c)
     plane = coverage.depth_plane(face.a, face.b, face.c)
     rank = _tie_rank(face.index, canvas.tie).to(tl.uint32).to(tl.uint64)
-    sign = 1.0 if canvas.cull == "back" else -1.0
+    sign = tl.full(face.index.shape, 1 if canvas.cull == "back" else -1, tl.float32)
     if canvas.cull_signs is not None:
         own = face.view * canvas.sign_view_stride + face.index * canvas.sign_face_stride
         sign = tl.load(canvas.cull_signs + own, face.shown, other=0).to(tl.float32)
