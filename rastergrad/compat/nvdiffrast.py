@@ -77,12 +77,16 @@ class DepthPeeler:
     def __init__(
         self,
         glctx: RasterizeCudaContext,
-        pos: Tensor,  # [B, V, 4], or [V, 4] with `ranges`
-        tri: Tensor,  # [F, 3]
-        resolution: Sequence[int],  # height, width
-        ranges: Tensor | None = None,  # [B, 2] each view's first triangle and count
+        pos: Tensor,
+        tri: Tensor,
+        resolution: Sequence[int],
+        ranges: Tensor | None = None,
         grad_db: bool = True,
     ) -> None:
+        """`pos` is [B, V, 4] and `tri` [F, 3]. The `resolution` is height and width.
+
+        With `ranges` [B, 2], each view's first triangle and count, `pos` is [V, 4].
+        """
         self._arguments = pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db
         self._depth: Tensor | None = None
 
@@ -114,15 +118,15 @@ def _layer(
     size, first_triangle = checks.image_size("rasterize", "resolution", resolution), None
     if pos.dim() == 2:
         pos, (tri, first_triangle) = pos[None], _select_ranges(tri, ranges)
-    (rast, slopes), depth = rasterize_packed(
+    (rast, rast_db), depth = rasterize_packed(
         pos, tri, size, near=near, tie="last", derivatives=output_db
     )
     if first_triangle is not None:
         ids = rast[..., 3:]
         rast = torch.cat([rast[..., :3], ids + first_triangle * (ids > 0)], -1)
-    if slopes is None:
+    if rast_db is None:
         return rast, rast.new_empty(*rast.shape[:3], 0), depth
-    return rast, slopes.flatten(3) if grad_db else slopes.flatten(3).detach(), depth
+    return rast, rast_db.flatten(3) if grad_db else rast_db.flatten(3).detach(), depth
 
 
 def _select_ranges(tri: Tensor, ranges: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -148,19 +152,19 @@ def rasterize(
     grad_db: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """[B, H, W, 4] of (u, v, z/w, triangle + 1), and of (du/dX, du/dY, dv/dX, dv/dY)."""
-    return _layer(pos, tri, resolution, ranges, getattr(glctx, "output_db", True), grad_db, -1.0)[
-        :2
-    ]
+    output_db = getattr(glctx, "output_db", True)
+    return _layer(pos, tri, resolution, ranges, output_db, grad_db, -1.0)[:2]
 
 
 @shortcut
 def interpolate(
-    attr: Tensor,  # [V, A] or [B, V, A]
+    attr: Tensor,
     rast: Tensor,
     tri: Tensor,
     rast_db: Tensor | None = None,
     diff_attrs: Sequence[int] | Literal["all"] | None = None,
-) -> tuple[Tensor, Tensor]:  # [B, H, W, A], and [B, H, W, 2 D] for D of `diff_attrs`
+) -> tuple[Tensor, Tensor]:
+    """From `attr` [V, A] or [B, V, A]: [B, H, W, A], and [B, H, W, 2 D] for D of `diff_attrs`."""
     if diff_attrs is None or len(diff_attrs) == 0:
         values = ops.interpolate(attr, tri, PackedFragments(rast, None))
         return values, values.new_empty(*values.shape[:3], 0)
@@ -197,15 +201,20 @@ def texture_construct_mip(
 
 @shortcut
 def texture(
-    tex: Tensor,  # [B, Ht, Wt, C], or a cube [B, 6, S, S, C]
-    uv: Tensor,  # [B, H, W, 2], or directions [B, H, W, 3]
-    uv_da: Tensor | None = None,  # twice `uv`'s channels: each one's d/dX and d/dY
-    mip_level_bias: Tensor | None = None,  # [B, H, W]
-    mip: _Mip | Sequence[Tensor] | None = None,  # a list leaves out the finest level
+    tex: Tensor,
+    uv: Tensor,
+    uv_da: Tensor | None = None,
+    mip_level_bias: Tensor | None = None,
+    mip: _Mip | Sequence[Tensor] | None = None,
     filter_mode: FilterMode = "auto",
     boundary_mode: BoundaryMode = "wrap",
     max_mip_level: int | None = None,
-) -> Tensor:  # [B, H, W, C]
+) -> Tensor:
+    """A lookup [B, H, W, C] in `tex` [B, Ht, Wt, C] at `uv` [B, H, W, 2].
+
+    A cube [B, 6, S, S, C] takes directions [B, H, W, 3]. `uv_da` has each of `uv`'s channels' d/dX
+    and d/dY, and `mip_level_bias` is [B, H, W]. A list for `mip` leaves out the finest level.
+    """
     where, cube = "texture", boundary_mode == "cube"
     checks.choice(where, "filter_mode", filter_mode, FilterMode)
     checks.choice(where, "boundary_mode", boundary_mode, BoundaryMode)
@@ -244,13 +253,14 @@ def antialias_construct_topology_hash(tri: Tensor) -> Tensor:
 
 @shortcut
 def antialias(
-    color: Tensor,  # [B, H, W, C]
+    color: Tensor,
     rast: Tensor,
-    pos: Tensor,  # [B, V, 4] or [V, 4]
+    pos: Tensor,
     tri: Tensor,
     topology_hash: Tensor | None = None,
     pos_gradient_boost: float = 1.0,
 ) -> Tensor:
+    """`color` [B, H, W, C] blended across the silhouettes of `pos` [B, V, 4] or [V, 4]."""
     checks.floating("antialias", "pos", pos, ("B", "V", 4), ("V", 4))
     pos = pos if pos.dim() == 3 else pos[None]
     if pos_gradient_boost != 1 and pos.requires_grad:
