@@ -27,8 +27,8 @@ from torch import Tensor
 
 import rastergrad as rg
 from rastergrad.files.transforms import encode_transforms
-from rastergrad.fitting.atlas import make_atlas
-from rastergrad.fitting.sight import Shape
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
+from rastergrad.fitting.unwrapping.atlas import make_atlas
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE, HOLD_OUT = 2048, 4
@@ -190,9 +190,9 @@ def unwrap(arguments: argparse.Namespace) -> None:
     normals = rg.ops.vertex_normals(knot.vertices, knot.faces)
     bumps = 0.002 * torch.randn(len(normals), 1)  # an eighth of an edge
     mesh = rg.Mesh(knot.vertices + bumps * normals, knot.faces)
-    shape = Shape(mesh, DEVICE)
+    geometry = NormalizedMesh(mesh, DEVICE)
     atlas, seconds = timed(
-        lambda: make_atlas(mesh, shape, torch.ones_like(shape.areas), 4096, 4096)
+        lambda: make_atlas(mesh, geometry, torch.ones_like(geometry.areas), 4096, 4096)
     )
     report(
         "unwrap",

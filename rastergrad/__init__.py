@@ -8,11 +8,11 @@ from rastergrad.files.errors import FileError
 from rastergrad.files.images import read_image, write_image
 from rastergrad.files.meshes import load_mesh, save_mesh
 from rastergrad.files.points import load_points, save_points
-from rastergrad.fitting.fit import fit_texture
 from rastergrad.fitting.measures import iou, psnr, solid_mask
 from rastergrad.fitting.photography import photograph
 from rastergrad.fitting.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
-from rastergrad.fitting.results import TextureFit
+from rastergrad.fitting.texture.fit import fit_texture
+from rastergrad.fitting.texture.results import TextureFit
 from rastergrad.render.camera import Camera
 from rastergrad.render.environment import Environment
 from rastergrad.render.lights import (

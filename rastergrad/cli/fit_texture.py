@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from rastergrad.cli.progress import progress_bars
-from rastergrad.fitting.fit import fit_texture, output_files
-from rastergrad.fitting.results import TextureFit
+from rastergrad.fitting.texture.fit import fit_texture, output_files
+from rastergrad.fitting.texture.results import TextureFit
 
 
 def add_to(commands: Any) -> None:

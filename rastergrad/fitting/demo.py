@@ -12,8 +12,8 @@ from rastergrad.files.errors import PathLike
 from rastergrad.files.images import encode_image, write_image
 from rastergrad.files.meshes import encode_mesh
 from rastergrad.files.transforms import encode_transforms
-from rastergrad.fitting.fit import fit_texture, output_files
-from rastergrad.fitting.results import TextureFit
+from rastergrad.fitting.texture.fit import fit_texture, output_files
+from rastergrad.fitting.texture.results import TextureFit
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import AmbientLight, DirectionalLight
 from rastergrad.render.mesh import Mesh

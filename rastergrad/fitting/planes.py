@@ -7,7 +7,9 @@ from torch import Tensor
 TINY = 1e-20
 
 
-def shrink(planes: Tensor, size: tuple[int, int]) -> Tensor:
+def downsample(planes: Tensor, size: tuple[int, int]) -> Tensor:
+    if planes.shape[-2:] == size:
+        return planes
     # Rows first, since CUDA spends one thread on each result. And never in four dimensions, where
     # its kernel reads out of bounds if the second has size 1 and an unusual stride.
     rows = F.adaptive_avg_pool1d(planes.flatten(0, -2), size[1])
@@ -15,7 +17,7 @@ def shrink(planes: Tensor, size: tuple[int, int]) -> Tensor:
     return torch.unflatten(shrunk, 0, planes.shape[:-2])
 
 
-def stretch(planes: Tensor, size: tuple[int, ...]) -> Tensor:
+def upsample(planes: Tensor, size: tuple[int, ...]) -> Tensor:
     stretched = F.interpolate(planes.flatten(0, -3)[None], size, mode="bilinear")[0]
     return torch.unflatten(stretched, 0, planes.shape[:-2])
 
@@ -33,10 +35,16 @@ def blur(planes: Tensor) -> Tensor:
     return torch.add(rows[..., :-2] + rows[..., 2:], rows[..., 1:-1], alpha=2) / 16
 
 
+def weighted_blur(planes: Tensor, weight: Tensor, cells: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The mean under `weight` [B, H, W] around each of `cells`, and the mean weight there."""
+    total, share = blur(downsample(planes * weight, cells)), blur(downsample(weight, cells))
+    return total / (share + TINY), share
+
+
 def local_mean(planes: Tensor, weight: Tensor, cells: tuple[int, int]) -> Tensor:
     """The mean under `weight` [B, H, W] around each pixel, as smooth as an image of `cells`."""
-    total, share = blur(shrink(planes * weight, cells)), blur(shrink(weight, cells))
-    return stretch(total / (share + TINY), weight.shape[1:])
+    mean, _ = weighted_blur(planes, weight, cells)
+    return upsample(mean, weight.shape[1:])
 
 
 def median(values: Tensor, dim: int) -> Tensor:
@@ -44,14 +52,14 @@ def median(values: Tensor, dim: int) -> Tensor:
     return values.nanquantile(0.5, dim, keepdim=True, interpolation="lower")
 
 
-def slopes(planes: Tensor) -> Tensor:  # [B, H, W] to [2, B, H, W]
+def central_differences(planes: Tensor) -> Tensor:  # [B, H, W] to [2, B, H, W]
     """Twice the change per column, and per row."""
     padded = F.pad(planes, (1, 1, 1, 1), mode="replicate")
     across, down = padded[:, 1:-1], padded[..., 1:-1]
     return torch.stack([across[..., 2:] - across[..., :-2], down[:, 2:] - down[:, :-2]])
 
 
-def distance_inside(inside: Tensor, reach: int) -> Tensor:
+def distance_transform(inside: Tensor, reach: int) -> Tensor:
     """The steps [B, H, W], up to `reach`, to the border or a pixel that is not `inside`."""
     distance = F.pad(inside.to(torch.int16) * reach, (1, 1, 1, 1))
     for lines in distance.movedim(1, 0), distance.movedim(2, 0):

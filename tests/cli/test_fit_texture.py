@@ -11,7 +11,7 @@ from synthetic import TRUTH, cameras, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
 from rastergrad.cli import main
-from rastergrad.fitting.solver import Solver
+from rastergrad.fitting.texture.solver import Solver
 
 ODD_NAME = "images/03 <b onclick='x'>&amp;.png"
 

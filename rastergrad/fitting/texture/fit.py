@@ -18,15 +18,15 @@ from rastergrad.files.errors import FileError, PathLike
 from rastergrad.files.meshes import encode_mesh, load_mesh_and_sources
 from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
-from rastergrad.fitting.agreement import check_agreement
-from rastergrad.fitting.atlas import Atlas, make_atlas
-from rastergrad.fitting.observations import Observations
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
 from rastergrad.fitting.ranks import Ranks
-from rastergrad.fitting.report import report_page
-from rastergrad.fitting.results import PhotoResult, TextureFit, measure
-from rastergrad.fitting.sight import Shape
-from rastergrad.fitting.solver import Solver
-from rastergrad.fitting.survey import survey
+from rastergrad.fitting.texture.agreement import check_agreement
+from rastergrad.fitting.texture.observations import Observations
+from rastergrad.fitting.texture.report import report_page
+from rastergrad.fitting.texture.results import PhotoResult, TextureFit, measure
+from rastergrad.fitting.texture.solver import Solver
+from rastergrad.fitting.texture.survey import survey
+from rastergrad.fitting.unwrapping.atlas import Atlas, make_atlas
 from rastergrad.ops import checks
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.srgb import srgb_to_linear
@@ -72,7 +72,8 @@ def fit_texture(
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         fit = _fit(mesh, capture, size, hold_out, device, ranks, progress or quietly)
     if outputs and ranks.is_first:
-        write_files(encode_fit(fit, outputs[0]))
+        model, report = outputs[:2]
+        write_files({report: report_page(fit, model.name), **encode_mesh(model, fit.mesh)})
     return fit
 
 
@@ -82,10 +83,6 @@ def output_files(output: Path) -> list[Path]:
         raise FileError(output, "a textured mesh is written as .glb or .obj")
     endings = (".mtl", ".png") if output.suffix.lower() == ".obj" else ()
     return [output, output.with_suffix(".html"), *(mtl.companion(output, e) for e in endings)]
-
-
-def encode_fit(fit: TextureFit, output: Path) -> dict[Path, bytes]:
-    return {output_files(output)[1]: report_page(fit, output.name), **encode_mesh(output, fit.mesh)}
 
 
 def _check_options(size: int | None, hold_out: int | None) -> None:
@@ -121,10 +118,10 @@ def _fit(
     ranks: Ranks,
     progress: Progress,
 ) -> TextureFit:
-    shape = Shape(mesh, device)
-    views = _agreeing_views(shape, capture, ranks)
+    geometry = NormalizedMesh(mesh, device)
+    views = _agreeing_views(geometry, capture, ranks)
     held_out = set(views[hold_out - 1 :: hold_out] if hold_out else ())
-    faults, density = survey(shape, views, held_out, ranks, progress)
+    faults, density = survey(geometry, views, held_out, ranks, progress)
     unusable = {view.name: fault for view, fault in zip(views, faults, strict=True) if fault}
     usable = [view for view, fault in zip(views, faults, strict=True) if not fault]
     # One or two of many cameras can catch a mesh by chance.
@@ -139,35 +136,30 @@ def _fit(
 
     progress("Laying out the texture", 0, 1)
     largest = _LARGEST_DEFAULT_ON_CPU if device.type == "cpu" else _LARGEST_DEFAULT
-    atlas = ranks.once(lambda: make_atlas(mesh, shape, density, size, largest).to("cpu")).to(device)
+    atlas = ranks.once(lambda: make_atlas(mesh, geometry, density, size, largest).to("cpu"))
+    atlas = atlas.to(device)
     progress("Laying out the texture", 1, 1)
-    factor = _photo_factor(shape, atlas, density)
-    sizes = {
-        view: size_within(
-            view.camera.size, max(round(max(view.camera.size) * factor), _SMALLEST_PHOTO)
-        )
-        for view in usable
-    }
-    fitted, spared = ([v for v in usable if (v in held_out) == out] for out in (False, True))
+    factor = _photo_factor(geometry, atlas, density)
+    fitted = [view for view in usable if view not in held_out]
+    spared = [view for view in usable if view in held_out]
     mine = ranks.share(fitted)
-    solver = Solver(shape, atlas, mine, [sizes[view] for view in mine], ranks)
+    solver = Solver(geometry, atlas, mine, _photo_sizes(mine, factor), ranks)
     observed = solver.solve(progress)
     mine = ranks.share(spared)
-    unseen = Observations(shape, atlas, observed.texels, mine, [sizes[view] for view in mine])
+    unseen = Observations(observed.texels, mine, _photo_sizes(mine, factor))
     texture = ops.mip_pyramid(solver.texture)
     results = _measured(fitted, observed, texture, False, ranks, progress)
     del observed
     results |= _measured(spared, unseen, texture, True, ranks, progress)
 
     home = mesh.vertices.device
+    image = srgb_to_linear(solver.texture[..., :3].clamp(min=0)).to(home)
     textured = Mesh(
         mesh.vertices.detach(),
         mesh.faces,
         uv=atlas.uv.to(home),
         uv_faces=atlas.faces,
-        texture=Texture(
-            srgb_to_linear(solver.texture[..., :3].clamp(min=0)).to(home), wrap="border"
-        ),
+        texture=Texture(image, wrap="border"),
     )
     photos = [results[view] for view in usable]
     fit = TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)
@@ -180,9 +172,9 @@ def _fit(
     return fit
 
 
-def _agreeing_views(shape: Shape, capture: Capture, ranks: Ranks) -> Sequence[View]:
+def _agreeing_views(geometry: NormalizedMesh, capture: Capture, ranks: Ranks) -> Sequence[View]:
     """The views in the mesh's world."""
-    world_from_mesh, fault = ranks.once(lambda: check_agreement(shape, capture))
+    world_from_mesh, fault = ranks.once(lambda: check_agreement(geometry, capture))
     if fault:
         raise _disagreement(capture, fault)
     if world_from_mesh is None:
@@ -195,19 +187,22 @@ def _agreeing_views(shape: Shape, capture: Capture, ranks: Ranks) -> Sequence[Vi
 
 
 def _disagreement(capture: Capture, cause: str) -> ValueError:
-    return (
-        FileError(capture.sources[-1], cause)
-        if capture.sources
-        else ValueError(f"fit_texture: {cause}")
-    )
+    if capture.sources:
+        return FileError(capture.sources[-1], cause)
+    return ValueError(f"fit_texture: {cause}")
 
 
-def _photo_factor(shape: Shape, atlas: Atlas, density: torch.Tensor) -> float:
+def _photo_factor(geometry: NormalizedMesh, atlas: Atlas, density: torch.Tensor) -> float:
     """By how much the photos can be scaled down before the texture would notice."""
     seen = density > 0
     texels = float(atlas.areas[seen].sum()) * atlas.size**2
-    pixels = float((shape.areas * density**2).sum())
+    pixels = float((geometry.areas * density**2).sum())
     return min(_MOST_PIXELS_PER_TEXEL * math.sqrt(texels / pixels), 1.0)
+
+
+def _photo_sizes(views: Sequence[View], factor: float) -> list[tuple[int, int]]:
+    sizes = (view.camera.size for view in views)
+    return [size_within(size, max(round(max(size) * factor), _SMALLEST_PHOTO)) for size in sizes]
 
 
 def _measured(
@@ -219,7 +214,7 @@ def _measured(
     progress: Progress,
 ) -> dict[View, PhotoResult]:
     pictured = set(views[:: math.ceil(len(views) / _MOST_PICTURES) or 1])
-    areas = observations.texels.areas / observations.texels.areas.sum()
+    areas = observations.texels.shares
     step = "Measuring held-out photos" if held_out else "Measuring"
     results: list[PhotoResult] = []
     for observation in observations:

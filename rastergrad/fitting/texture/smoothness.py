@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.fitting import planes
-from rastergrad.fitting.texels import Texels
+from rastergrad.fitting.texture.texels import Texels
 
 _VOXEL_TEXELS = 3  # the finest voxel's side
 _BITS = 20  # of a voxel's key for each axis

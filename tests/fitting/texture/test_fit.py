@@ -7,8 +7,8 @@ import torch
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
-from rastergrad.fitting import batches, detail, observations
 from rastergrad.fitting.ranks import Ranks
+from rastergrad.fitting.texture import batches, detail, observations
 from rastergrad.render.camera import rigid_transform
 
 pytestmark = pytest.mark.filterwarnings("error:.*poorly")
@@ -86,14 +86,14 @@ def test_detail_near_the_size_of_a_pixel_survives():
 @pytest.mark.parametrize("disagreement", [0.0, 0.1])
 def test_grain_is_kept_as_far_as_photos_bear_it_out(disagreement):
     truth, band = 0.1 * torch.randn(4000), torch.zeros(4000, 4)
-    consensus = detail.Consensus(4000, band.device)
+    wiener = detail.WienerFilter(4000, band.device)
     for count in 4000, *[2000] * 7:  # half of the texels are in one photo only
         grain = truth[:count] + disagreement * torch.randn(count)
         shares = torch.stack([grain, grain, grain, torch.ones(count)], 1)
-        consensus.add(torch.arange(count), shares, grain)
+        wiener.add(torch.arange(count), shares, grain)
         band[:count] += shares
     mean = band[:, 0] / band[:, 3]
-    kept = mean - consensus.excess(band, Ranks())[:, 0]
+    kept = mean - wiener.excess(band, Ranks())[:, 0]
     errors = [(values - truth)[2000:].square().mean() for values in (kept, mean)]
     assert errors[0] <= 0.8 * errors[1] + 1e-10
     torch.testing.assert_close(kept[:2000], mean[:2000], atol=1e-6, rtol=0.05)

@@ -18,8 +18,8 @@ _LEAST_WEIGHT = 1e-6
 
 def sharpened(photos: Tensor, used: Tensor) -> Tensor:
     """`photos` [3, B, H, W], with no halo from the pixels where `used` [B, H, W] is 0."""
-    total, share = planes.blur(torch.cat([photos * used, used[None]])).split(3)
-    return photos.lerp(total / (share + planes.TINY), -_SHARPENING)
+    blurred, _ = planes.weighted_blur(photos, used, (used.shape[1], used.shape[2]))
+    return photos.lerp(blurred, -_SHARPENING)
 
 
 def grain(photos: Tensor, used: Tensor) -> Tensor:  # [1, B, H, W]
@@ -29,7 +29,7 @@ def grain(photos: Tensor, used: Tensor) -> Tensor:  # [1, B, H, W]
     return grey - planes.local_mean(grey, used, cells)
 
 
-class Consensus:
+class WienerFilter:
     """A Wiener filter across photos, for N texels.
 
     Relief that the mesh lacks makes each photo's grain partly its own. That part averages out

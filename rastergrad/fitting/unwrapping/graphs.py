@@ -1,10 +1,13 @@
-"""The mesh as a graph, in whole-tensor steps that suit a million faces."""
+"""The mesh as a graph, in whole-tensor steps that suit a million faces.
+
+Labels are reduced as int32, since MPS has no `scatter_reduce` for int64.
+"""
 
 import torch
 from torch import Tensor
 
 
-def numbered(*columns: Tensor) -> Tensor:
+def unique_ids(*columns: Tensor) -> Tensor:
     """Numbers [N] from 0 that are equal where all `columns` [N] are."""
     numbers = torch.zeros_like(columns[0], dtype=torch.int64)
     for column in columns:
@@ -13,17 +16,17 @@ def numbered(*columns: Tensor) -> Tensor:
     return numbers
 
 
-def components(pairs: Tensor, labels: Tensor) -> Tensor:
+def connected_components(pairs: Tensor, labels: Tensor) -> Tensor:
     """Numbers [F] from 0 for the connected regions of equal `labels` [F]."""
     pairs = pairs[:, labels[pairs[0]] == labels[pairs[1]]]
-    root = torch.arange(len(labels), device=labels.device)
+    root = torch.arange(len(labels), dtype=torch.int32, device=labels.device)
     while pairs.numel():
-        root.scatter_reduce_(0, pairs.amax(0), pairs.amin(0), "amin")
+        root.scatter_reduce_(0, pairs.amax(0).long(), pairs.amin(0).int(), "amin")
         while not torch.equal(higher := root[root], root):
             root = higher
         pairs = root[pairs]
         pairs = pairs[:, pairs[0] != pairs[1]]
-    return numbered(root)
+    return unique_ids(root)
 
 
 def diffused(values: Tensor, faces: Tensor, rounds: int) -> Tensor:
@@ -39,7 +42,12 @@ def diffused(values: Tensor, faces: Tensor, rounds: int) -> Tensor:
     return values
 
 
-def reduced(values: Tensor, groups: Tensor, how: str = "sum") -> Tensor:
+def segment_label(labels: Tensor, groups: Tensor) -> Tensor:
+    """The greatest [G] of `labels` [N] in each of `groups` [N]."""
+    return segment_reduce(labels.int(), groups, "amax").long()
+
+
+def segment_reduce(values: Tensor, groups: Tensor, how: str = "sum") -> Tensor:
     """The "sum", "amin" or "amax" [G, ...] of `values` [N, ...] in each of `groups` [N]."""
     result = values.new_zeros(int(groups.max()) + 1, *values.shape[1:])
     index = groups.view(-1, *[1] * (values.dim() - 1)).expand_as(values)

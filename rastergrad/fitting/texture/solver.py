@@ -20,24 +20,26 @@ from rastergrad import ops
 from rastergrad.display.progress import Progress
 from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
-from rastergrad.fitting import corrections, detail, planes
-from rastergrad.fitting.atlas import Atlas
-from rastergrad.fitting.corrections import Corrections
-from rastergrad.fitting.observations import Observation, Observations
+from rastergrad.fitting import planes
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
 from rastergrad.fitting.ranks import Ranks
-from rastergrad.fitting.sight import Shape
-from rastergrad.fitting.smoothness import blurred, smoothed
-from rastergrad.fitting.texels import Texels
+from rastergrad.fitting.texture import corrections, detail
+from rastergrad.fitting.texture.corrections import Corrections
+from rastergrad.fitting.texture.observations import Observation, Observations
+from rastergrad.fitting.texture.smoothness import blurred, smoothed
+from rastergrad.fitting.texture.texels import Texels
+from rastergrad.fitting.unwrapping.atlas import Atlas
 
 
 class Stage(NamedTuple):
     reduction: int  # of the photos and the texture
     passes: int
     preference: float  # detail is weighted by this power of a view's pixel density
+    cost: int  # of a pass, for the progress bar
 
 
 # At first all views have one vote, so that a near one cannot outvote the rest on what is there.
-STAGES = Stage(4, 9, 0.0), Stage(2, 2, 0.5), Stage(1, 1, 2.0)
+STAGES = Stage(4, 9, 0.0, 1), Stage(2, 2, 0.5, 4), Stage(1, 1, 2.0, 16)
 # The first texture is patchy with the photos' exposures, and shading would take that up for good.
 _PASSES_BEFORE_SHADING = 6
 _LOW_BAND_CELLS = 64  # along a photo's longer side
@@ -47,7 +49,7 @@ _LARGE_TEXTURE = 4096
 _HALF_SEEN = 2e-3
 _DAMPING = 0.5
 _LEAST_NOISE = 0.01
-# A stage's photos show detail that the texture lacks so far, and that is no sign of an intruder.
+# A stage's photos show detail that the texture lacks so far, and that is no sign of an occluder.
 _NOISE_GROWTH = 1.5
 
 
@@ -56,32 +58,28 @@ class Solver:
 
     def __init__(
         self,
-        shape: Shape,
+        geometry: NormalizedMesh,
         atlas: Atlas,
         views: Sequence[View],
         sizes: Sequence[tuple[int, int]],
         ranks: Ranks,
     ) -> None:
-        self.shape, self.atlas, self.ranks = shape, atlas, ranks
+        self.geometry, self.atlas, self.ranks = geometry, atlas, ranks
         self.views, self.sizes = views, sizes
-        self.corrections = Corrections.none(len(views), shape.device)
+        self.corrections = Corrections.none(len(views), geometry.device)
         # sRGB, in which errors count as the eye counts them, and the weight behind each texel.
-        self.texture = torch.tensor([[[0.5, 0.5, 0.5, 0.0]]], device=shape.device)  # [S, S, 4]
+        self.texture = torch.tensor([[[0.5, 0.5, 0.5, 0.0]]], device=geometry.device)  # [S, S, 4]
         self.seen_share = 0.0  # of the surface
         self._passes = 0
         self._noise = math.inf  # the typical error of a photo
 
     def solve(self, progress: Progress) -> Observations:
         """Leaves the result in `texture`, and gives the last stage's observations."""
-        costs = [(STAGES[0].reduction // stage.reduction) ** 2 for stage in STAGES]
-        total = len(self.views) * sum(
-            s.passes * cost for s, cost in zip(STAGES, costs, strict=True)
-        )
-        done = 0
-        for stage, cost in zip(STAGES, costs, strict=True):
+        total, done = len(self.views) * sum(stage.passes * stage.cost for stage in STAGES), 0
+        for stage in STAGES:
             observations = self._observe(stage)
             for count in self._run(stage, observations):
-                done += count * cost
+                done += count * stage.cost
                 progress("Fitting", done, total)
         return observations
 
@@ -93,8 +91,8 @@ class Solver:
         sizes = [
             size_within(full, max(max(full) // reduction, _SMALLEST_PHOTO)) for full in self.sizes
         ]
-        texels = Texels(self.shape, self.atlas, size)
-        return Observations(self.shape, self.atlas, texels, self.views, sizes)
+        texels = Texels(self.geometry, self.atlas, size)
+        return Observations(texels, self.views, sizes, with_disparity=stage is not STAGES[-1])
 
     def _run(self, stage: Stage, observations: Observations) -> Iterator[int]:
         """The stage's passes. Yields the number of views in each batch that is done."""
@@ -103,30 +101,28 @@ class Solver:
         self._noise *= _NOISE_GROWTH
         for passes_left in reversed(range(stage.passes)):
             last = stage is STAGES[-1] and not passes_left
-            consensus = detail.Consensus(len(colors), colors.device) if last else None
+            wiener = detail.WienerFilter(len(colors), colors.device) if last else None
             pyramid, errors = ops.mip_pyramid(self.texture), colors.new_empty(len(self.views))
             sums = colors.new_zeros(len(colors), 2, 4)  # each band's weighted residual, and weight
             for observation in observations:
-                batch, seen = observation.batch, observation.spots
+                batch, seen = observation.batch, observation.projections
                 bands, errors[batch.span] = self._compare(observation, pyramid, stage, last)
                 shares = seen.read(bands)
                 sums.view(-1, 8).index_add_(0, seen.points, shares[:, :8])
-                if consensus:
-                    consensus.add(seen.points, shares[:, 4:8], shares[:, 8])
+                if wiener:
+                    wiener.add(seen.points, shares[:, 4:8], shares[:, 8])
                 yield len(batch.views)
             self.ranks.add_up(sums)
             step = (sums[..., :3] / (sums[..., 3:] + planes.TINY)).sum(1)
-            if consensus:
-                step -= consensus.excess(sums[:, 1], self.ranks)
+            if wiener:
+                step -= wiener.excess(sums[:, 1], self.ranks)
             colors = self._levelled((colors + step).clamp(min=0), errors)
             weight = sums[:, 0, 3:].clone()
-            del pyramid, sums, step, consensus
+            del pyramid, sums, step, wiener
             # After the first pass too, or the starting grey would show in the next renders.
             if not passes_left or not self._passes:
                 colors = smoothed(texels, colors, weight / (weight + _HALF_SEEN))
-                self.seen_share = float(
-                    (texels.areas * (weight[:, 0] > 0)).sum() / texels.areas.sum()
-                )
+                self.seen_share = float((texels.shares * (weight[:, 0] > 0)).sum())
             if passes_left:
                 # Detail that no render shows would otherwise grow with every pass.
                 colors = colors.lerp(blurred(texels, colors), _DAMPING)
@@ -145,10 +141,10 @@ class Solver:
         rendered, photos = observation.render(texture), correction.exposed(warped)
         render = rendered[:3]
         residual = photos - render
-        trusted, errors = corrections.inliers(residual, weight, self._noise)
-        weight = weight * trusted * corrections.unclipped(warped, residual)
+        robust, errors = corrections.robust_weights(residual, weight, self._noise)
+        weight = weight * robust * corrections.clipping_weights(warped, residual)
         # Corrections keep off the outermost pixels, whose renders reach texels that are not fitted.
-        inner = weight * (planes.distance_inside(weight > 0, 3) == 3)
+        inner = weight * (planes.distance_transform(weight > 0, 3) == 3)
         if self._passes:
             foreign = (1 - weight / (rendered[3] + planes.TINY)).clamp(min=0)
             shade = self._passes >= _PASSES_BEFORE_SHADING
@@ -163,8 +159,8 @@ class Solver:
         cells = corrections.cell_grid(observation.batch.size, _LOW_BAND_CELLS)
         low = planes.local_mean(residual, weight, cells)
         high = residual - low
-        if self._passes and not last:
-            correction.update_warp(photos, render, high, inner, observation.nearness)
+        if self._passes and observation.disparity is not None:
+            correction.update_warp(photos, render, high, inner, observation.disparity)
         preferred = weight * observation.density**stage.preference
         bands = [low * weight, weight[None], high * preferred, preferred[None], *grain]
         return torch.cat(bands), errors

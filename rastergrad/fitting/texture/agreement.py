@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rastergrad.files.captures import Capture
 from rastergrad.files.transforms import OPENCV_FROM_OPENGL
-from rastergrad.fitting.judge import Judge, Repose, Verdict
-from rastergrad.fitting.sight import Shape
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
+from rastergrad.fitting.texture.consistency import Consistency, PhotoConsistency, PoseChange
 
 _FLIP = torch.from_numpy(OPENCV_FROM_OPENGL)
 _Y_UP_FROM_Z_UP = torch.tensor([[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]]).double()
-_MISTAKES: dict[str, Repose] = {
+_MISTAKES: dict[str, PoseChange] = {
     "the poses seem inverted (world-to-camera for camera-to-world)": torch.linalg.inv,
     "the poses seem inverted (camera-to-world for world-to-camera)": lambda pose: (
         _FLIP @ torch.linalg.inv(_FLIP @ pose)
@@ -31,27 +31,25 @@ _MISTAKES: dict[str, Repose] = {
 }
 _OTHER_FRAME = "it may be in another coordinate frame or scale than the cameras"
 
-# Correlations, as in a `Verdict`.
+# Correlations, as in a `Consistency`.
 _CONVINCING, _CONVINCING_DETAIL, _HOPELESS, _CLEAR_GAIN = 0.75, 0.8, 0.4, 0.2
 
 
-def check_agreement(shape: Shape, capture: Capture) -> tuple[Tensor | None, str]:
+def check_agreement(geometry: NormalizedMesh, capture: Capture) -> tuple[Tensor | None, str]:
     """Any matrix [4, 4] from the mesh's world to the cameras', and what is wrong, if anything."""
-    judge, original = Judge(shape, capture), capture.world_from_original
-    repose: Repose = torch.clone
-    given = judge(repose)
+    consistency, original = PhotoConsistency(geometry, capture), capture.world_from_original
+    given = consistency(torch.clone)
     if original is not None:
-        moved = partial(torch.matmul, other=original)
-        if _rank(other := judge(moved)) > _rank(given):
-            given, repose = other, moved
+        if _rank(moved := consistency(partial(torch.matmul, other=original))) > _rank(given):
+            given = moved
         else:
             original = None
     if given.colors >= _CONVINCING and given.detail >= _CONVINCING_DETAIL:
         return original, ""
-    # On a plain object, a mesh that strays over its outline would show the better pattern.
-    if not given.decided and judge.outlines_fit(repose):
+    # On a plain object, a mesh that strays over its silhouette would show the better pattern.
+    if given.silhouettes_fit:
         return original, ""
-    mended = {cause: judge(fix) for cause, fix in _MISTAKES.items()}
+    mended = {cause: consistency(fix) for cause, fix in _MISTAKES.items()}
     cause = max(mended, key=lambda cause: _rank(mended[cause]))
     if not _clearly_beats(mended[cause], given):
         # Without a verdict, the survey of all views tells if none sees the mesh.
@@ -67,10 +65,10 @@ def check_agreement(shape: Shape, capture: Capture) -> tuple[Tensor | None, str]
     return None, f"{symptom}: {cause}"
 
 
-def _rank(verdict: Verdict) -> tuple[float, bool]:
-    return verdict.colors + verdict.detail, verdict.in_view
+def _rank(found: Consistency) -> tuple[float, bool]:
+    return found.colors + found.detail, found.in_view
 
 
-def _clearly_beats(verdict: Verdict, other: Verdict) -> bool:
-    by_colors = verdict.colors >= max(other.colors + _CLEAR_GAIN, _CONVINCING)
-    return by_colors or verdict.detail >= max(other.detail + _CLEAR_GAIN, _CONVINCING_DETAIL)
+def _clearly_beats(found: Consistency, other: Consistency) -> bool:
+    by_colors = found.colors >= max(other.colors + _CLEAR_GAIN, _CONVINCING)
+    return by_colors or found.detail >= max(other.detail + _CLEAR_GAIN, _CONVINCING_DETAIL)

@@ -9,8 +9,8 @@ import torch
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
-from rastergrad.fitting.agreement import check_agreement
-from rastergrad.fitting.sight import Shape
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
+from rastergrad.fitting.texture.agreement import check_agreement
 from rastergrad.render.camera import rigid_transform
 
 
@@ -58,7 +58,7 @@ def test_a_mesh_that_is_a_little_too_large_is_not_refused(cells):
     views = cameras(10, 256)
     capture = rg.Capture.from_tensors(views, photograph(sphere(pattern(cells)), views)[..., :3])
     with warnings.catch_warnings(action="ignore"):
-        assert check_agreement(Shape(sphere(radius=1.03), "cpu"), capture) == (None, "")
+        assert check_agreement(NormalizedMesh(sphere(radius=1.03), "cpu"), capture) == (None, "")
 
 
 @pytest.mark.parametrize("mesh_is_turned", [False, True])
@@ -81,7 +81,7 @@ def test_a_plain_object_is_not_refused(seed):
     mesh.vertices.data += 0.3 * torch.randn(3)
     photos = photograph(mesh, views)
     capture = rg.Capture.from_tensors(views, photos[..., :3] + 1 - photos[..., 3:])
-    assert check_agreement(Shape(mesh, "cpu"), capture) == (None, "")
+    assert check_agreement(NormalizedMesh(mesh, "cpu"), capture) == (None, "")
 
 
 def test_a_shift_is_noticed_among_many_near_views():
@@ -89,7 +89,7 @@ def test_a_shift_is_noticed_among_many_near_views():
     mesh.vertices.data[:, 0] += 0.7
     capture = rg.Capture.from_tensors(views, photograph(TRUTH, views))
     with pytest.warns(UserWarning, match="line up poorly"):
-        check_agreement(Shape(mesh, "cpu"), capture)
+        check_agreement(NormalizedMesh(mesh, "cpu"), capture)
 
 
 def test_a_fit_that_explains_little_is_warned_of(shoot):

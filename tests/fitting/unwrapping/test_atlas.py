@@ -7,14 +7,14 @@ import torch
 from synthetic import pattern, sphere
 
 import rastergrad as rg
-from rastergrad.fitting.atlas import make_atlas
-from rastergrad.fitting.sight import Shape
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
+from rastergrad.fitting.unwrapping.atlas import make_atlas
 
 
 def atlas_of(mesh, density=None, size=256):
-    shape = Shape(mesh, torch.device("cpu"))
-    density = torch.full_like(shape.areas, 300) if density is None else density
-    return make_atlas(mesh, shape, density, size, 4096), shape
+    geometry = NormalizedMesh(mesh, torch.device("cpu"))
+    density = torch.full_like(geometry.areas, 300) if density is None else density
+    return make_atlas(mesh, geometry, density, size, 4096), geometry
 
 
 def ramp(turns=5, steps=200):
@@ -39,12 +39,12 @@ def rough_sphere():
 
 @pytest.mark.parametrize("make", [sphere, ramp, soup, rough_sphere])
 def test_new_uvs_give_every_face_its_own_room(make):
-    atlas, shape = atlas_of(make())
+    atlas, geometry = atlas_of(make())
     assert 0 < atlas.uv.min() < atlas.uv.max() < 1
     assert atlas.overlap()[0] < 1e-4
     assert atlas.areas.sum() > 0.15
-    real = shape.areas > 1e-7
-    texels_per_area = atlas.areas[real] / shape.areas[real]
+    real = geometry.areas > 1e-7
+    texels_per_area = atlas.areas[real] / geometry.areas[real]
     assert texels_per_area.min() > 0.1 * texels_per_area.median()
 
 

@@ -11,8 +11,9 @@ from rastergrad import ops
 from rastergrad.files.images import to_bytes
 from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
-from rastergrad.fitting import corrections, planes
-from rastergrad.fitting.observations import Observation
+from rastergrad.fitting import planes
+from rastergrad.fitting.texture import corrections
+from rastergrad.fitting.texture.observations import Observation
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.srgb import GAMMA, OFFSET
 
@@ -70,7 +71,8 @@ def measure(
     error = (photos.clamp(0, 1) - render.clamp(0, 1)).abs()
     mean_square = error.square().mean(0).sum((1, 2)) / used.sum((1, 2)).clamp(min=1)
     psnrs, gains = (-10 * mean_square.clamp(min=1e-10).log10()).tolist(), (gain.T**GAMMA).tolist()
-    seen = areas.index_select(0, observation.spots.points).split(observation.spots.counts)
+    texels = observation.projections
+    seen = areas.index_select(0, texels.points).split(texels.counts)
     for k, view in enumerate(observation.batch.views):
         picture = _picture(whole[:, k], render[:, k], error[:, k]) if view in pictured else None
         coverage = float(seen[k].sum())
@@ -79,5 +81,6 @@ def measure(
 
 def _picture(photo: Tensor, render: Tensor, error: Tensor) -> Tensor:
     size = size_within((photo.shape[1], photo.shape[2]), _PICTURE_SIDE)
-    strip = [planes.shrink(image, size) for image in (photo, render, ERROR_MAGNIFICATION * error)]
+    panels = photo, render, ERROR_MAGNIFICATION * error
+    strip = [planes.downsample(image, size) for image in panels]
     return to_bytes(torch.cat(strip, 2).permute(1, 2, 0).contiguous()).cpu()

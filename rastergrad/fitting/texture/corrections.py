@@ -23,7 +23,7 @@ _WARP_DAMPING = 0.05
 _OUTLIER_SCALE = 3.0  # times the typical error
 # A steeper fall would pick one photo wherever wrong geometry makes all of them disagree.
 _OUTLIER_POWER = 1.75
-_CLIPPED, _CLIPPED_TRUST = 0.99, 0.1
+_CLIPPED, _CLIPPED_WEIGHT = 0.99, 0.1
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Corrections:
     @classmethod
     def none(cls, count: int, device: torch.device) -> "Corrections":
         shapes = (3, count, 1, 1), (3, count, *GRID), (2, count, *GRID)
-        return cls(*(torch.zeros(shape, device=device) for shape in shapes))
+        return cls(*(torch.zeros(geometry, device=device) for geometry in shapes))
 
     def __getitem__(self, span: slice) -> "Corrections":
         return Corrections(self.log_gain[:, span], self.shading[:, span], self.warp[:, span])
@@ -46,7 +46,7 @@ class Corrections:
     def exposed(self, photos: Tensor) -> Tensor:
         """`photos` [3, B, H, W] at the texture's exposure."""
         gain = (-self.log_gain - self.shading).exp()
-        return amplified(photos, planes.stretch(gain, photos.shape[2:]))
+        return amplified(photos, planes.upsample(gain, photos.shape[2:]))
 
     def update_gain(
         self, residual: Tensor, render: Tensor, weight: Tensor, foreign: Tensor, *, shade: bool
@@ -58,7 +58,7 @@ class Corrections:
         """
         # A ratio of sums. A sum of ratios would be biased wherever the render is the softer.
         level = (render + OFFSET).clamp(min=_DARK)
-        sums = planes.shrink(torch.cat([residual, level * foreign, level]) * weight, GRID)
+        sums = planes.downsample(torch.cat([residual, level * foreign, level]) * weight, GRID)
         excess, leverage, whole = sums.mean((2, 3), keepdim=True).split(3)
         step = overall = excess / (torch.maximum(leverage, 0.1 * whole) + planes.TINY)
         self.log_gain.add_((_GAIN_STEP * overall).clamp(-0.5, 1).log1p())
@@ -66,25 +66,25 @@ class Corrections:
             prior = _SHADING_PRIOR * whole + planes.TINY
             for count in _SHADING_CELLS:
                 cells = size_within((weight.shape[1], weight.shape[2]), count)
-                local = planes.blur(planes.shrink(sums[:6], cells))
-                excess, leverage = planes.stretch(local, GRID).split(3)
+                local = planes.blur(planes.downsample(sums[:6], cells))
+                excess, leverage = planes.upsample(local, GRID).split(3)
                 step = (excess + prior * step) / (leverage + prior)
             self.shading.mul_(_KEPT).add_((step - overall).clamp(-0.5, 0.5), alpha=_GAIN_STEP)
 
     def update_warp(
-        self, photos: Tensor, render: Tensor, residual: Tensor, weight: Tensor, nearness: Tensor
+        self, photos: Tensor, render: Tensor, residual: Tensor, weight: Tensor, disparity: Tensor
     ) -> None:
-        """One Gauss-Newton step. `nearness` [B, h, w] is the inverse depth on the warp's grid.
+        """One Gauss-Newton step. `disparity` [B, h, w] is the inverse depth on the warp's grid.
 
         To first order, an error of pose or focal length moves pixels by a quadratic in their
         position plus a multiple of inverse depth. A freer warp would bend the texture.
         """
         y, x = (torch.linspace(-1, 1, side, device=photos.device) for side in GRID)
-        x, y = x.expand_as(nearness), y[:, None].expand_as(nearness)
-        basis = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y, nearness])
-        slopes = planes.slopes((photos + render).mean(0) / 4)
+        x, y = x.expand_as(disparity), y[:, None].expand_as(disparity)
+        basis = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y, disparity])
+        slopes = planes.central_differences((photos + render).mean(0) / 4)
         terms = torch.cat([slopes, residual.mean(0, keepdim=True)])
-        moments = planes.shrink(((slopes * weight)[:, None] * terms).flatten(0, 1), GRID)
+        moments = planes.downsample(((slopes * weight)[:, None] * terms).flatten(0, 1), GRID)
         # i and j are axes of the image, k and l terms of the basis.
         weighted = moments.unflatten(0, (2, 1, 3)) * basis[:, None] / math.prod(GRID)
         normal = torch.einsum("ikjbhw,lbhw->bikjl", weighted[:, :, :2], basis)
@@ -95,7 +95,8 @@ class Corrections:
         solution = torch.linalg.solve_ex(normal, -gradient[..., None]).result
         pixels = torch.einsum("bik,kbhw->ibhw", solution.reshape(len(x), 2, -1), basis)
         self.warp.mul_(_KEPT)
-        for warp, step, side in zip(self.warp, pixels, weight.shape[:0:-1], strict=True):
+        _, height, width = weight.shape
+        for warp, step, side in zip(self.warp, pixels, (width, height), strict=True):
             warp.add_(step.clamp(-2, 2), alpha=_WARP_STEP * 2 / side)
 
 
@@ -108,22 +109,20 @@ def amplified(colors: Tensor, gain: Tensor) -> Tensor:
     return torch.addcmul(OFFSET * (gain - 1), colors, gain)
 
 
-def inliers(residual: Tensor, weight: Tensor, noise: float) -> tuple[Tensor, Tensor]:
+def robust_weights(residual: Tensor, weight: Tensor, noise: float) -> tuple[Tensor, Tensor]:
     """Weights [B, H, W] that fall where a photo departs from the rest, and typical errors [B]."""
     cells = cell_grid((weight.shape[1], weight.shape[2]), _OUTLIER_CELLS)
-    sums = torch.stack([residual.square().mean(0) * weight, weight])
-    total, share = planes.blur(planes.shrink(sums, cells))
-    error = total / (share + planes.TINY)
+    error, share = planes.weighted_blur(residual.square().mean(0), weight, cells)
     typical = planes.median(error.where(share > 0, torch.nan).flatten(1), 1)[:, 0].sqrt()
-    error = torch.max_pool2d(error, 3, 1, 1)  # an intruder's rim is suspect too
-    trusted = (1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -_OUTLIER_POWER
-    return planes.stretch(trusted, weight.shape[1:]), typical
+    error = torch.max_pool2d(error, 3, 1, 1)  # an occluder's rim is suspect too
+    weights = (1 + error / (_OUTLIER_SCALE * noise) ** 2) ** -_OUTLIER_POWER
+    return planes.upsample(weights, weight.shape[1:]), typical
 
 
-def unclipped(stored: Tensor, residual: Tensor) -> Tensor:
+def clipping_weights(stored: Tensor, residual: Tensor) -> Tensor:
     """Weights [B, H, W] that fall where the `stored` photos [3, B, H, W] clip below the render.
 
     Against anything darker, a clipped pixel is as good a witness as any.
     """
     falls_short = ((stored - 1).abs() < 1 - _CLIPPED) & (residual < 0)
-    return torch.where(falls_short.amax(0), _CLIPPED_TRUST, 1)
+    return torch.where(falls_short.amax(0), _CLIPPED_WEIGHT, 1)

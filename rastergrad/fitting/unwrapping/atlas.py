@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.fitting import planes
-from rastergrad.fitting.sight import Shape
-from rastergrad.fitting.unwrapping import Charts, Unwrapper
+from rastergrad.fitting.normalized_mesh import NormalizedMesh
+from rastergrad.fitting.unwrapping.charts import Charts, Unwrapper
 from rastergrad.ops.triangles.visibility import Tie
 from rastergrad.render.mesh import Mesh
 
@@ -33,10 +33,14 @@ class Atlas(NamedTuple):
     def to(self, device: torch.device | str) -> "Atlas":
         return self._replace(uv=self.uv.to(device), faces=self.faces.to(device))
 
+    @property
+    def clip(self) -> Tensor:  # [1, T, 4]
+        """Positions that draw the layout across an image."""
+        return F.pad(F.pad(self.uv * 2 - 1, (0, 1)), (0, 1), value=1.0)[None]
+
     def owners(self, size: int, tie: Tie = "first") -> Tensor:
         """The face [size, size] at each texel's centre, or -1."""
-        clip = F.pad(F.pad(self.uv * 2 - 1, (0, 1)), (0, 1), value=1.0)
-        return ops.rasterize(clip[None], self.faces, (size, size), tie=tie).face[0]
+        return ops.rasterize(self.clip, self.faces, (size, size), tie=tie).face[0]
 
     def overlap(self) -> tuple[float, Tensor]:
         """The share of texels that have several faces, and the topmost of those faces."""
@@ -50,18 +54,19 @@ class Atlas(NamedTuple):
         return ((b - a) * (c - a).flip(1)).diff()[:, 0].abs() / 2
 
 
-def make_atlas(mesh: Mesh, shape: Shape, density: Tensor, size: int | None, largest: int) -> Atlas:
+def make_atlas(
+    mesh: Mesh, geometry: NormalizedMesh, density: Tensor, size: int | None, largest: int
+) -> Atlas:
     """By default a texel is about as fine as the best photo's pixel, up to `largest` a side."""
     fault = "the mesh has no UVs"
     if mesh.uv is not None and mesh.uv_faces is not None:
-        atlas = Atlas(mesh.uv.detach().float(), mesh.uv_faces, 0, "the mesh's own UVs").to(
-            shape.device
-        )
-        if not (fault := _fault(atlas, shape)):
-            pixels, seen = shape.areas * density**2, density > 0
+        uv = mesh.uv.detach().float()
+        atlas = Atlas(uv, mesh.uv_faces, 0, "the mesh's own UVs").to(geometry.device)
+        if not (fault := _fault(atlas, geometry)):
+            pixels, seen = geometry.areas * density**2, density > 0
             side = math.sqrt(float(pixels.sum() / (atlas.areas[seen].sum() + planes.TINY)))
             return atlas._replace(size=size or _rounded_size(side, largest))
-    unwrapper = Unwrapper(shape, density)
+    unwrapper = Unwrapper(geometry, density)
     for rounds_left in reversed(range(_OVERLAP_ROUNDS)):
         charts = unwrapper.flatten()
         room = float((charts.extents + 2 * _MARGINS[1]).prod(1).sum())
@@ -75,11 +80,11 @@ def make_atlas(mesh: Mesh, shape: Shape, density: Tensor, size: int | None, larg
     return atlas
 
 
-def _fault(atlas: Atlas, shape: Shape) -> str:
+def _fault(atlas: Atlas, geometry: NormalizedMesh) -> str:
     used = atlas.uv[atlas.faces]
     if not ((used - 0.5).abs() <= 0.5 + _USER_TOLERANCE).all():
         return "the mesh's UVs leave the unit square"
-    if shape.areas[atlas.areas == 0].sum() > _USER_TOLERANCE * shape.areas.sum():
+    if geometry.areas[atlas.areas == 0].sum() > _USER_TOLERANCE * geometry.areas.sum():
         return "some of the mesh's faces have no room in its UVs"
     return "the mesh's UVs overlap" if atlas.overlap()[0] > _USER_TOLERANCE else ""
 
@@ -91,7 +96,7 @@ def _rounded_size(side: float, largest: int) -> int:
 
 def _packed(charts: Charts, size: int) -> Tensor:  # [T, 2]
     """The UVs of the largest scale at which the charts fit."""
-    extents = charts.extents.double().cpu().numpy()
+    extents = charts.extents.cpu().double().numpy()
     order = np.argsort(-extents[:, 1], kind="stable")
     affordable = (
         m for m in _MARGINS if len(order) * (2 * m + 1) ** 2 <= _MOST_MARGIN_SHARE * size**2
@@ -99,7 +104,7 @@ def _packed(charts: Charts, size: int) -> Tensor:  # [T, 2]
     margin = next(affordable, _MARGINS[-1])
 
     def place(scale: float) -> np.ndarray | None:
-        return _shelved(np.ceil(extents[order] * scale + 2 * margin), size)
+        return _shelf_packed(np.ceil(extents[order] * scale + 2 * margin), size)
 
     low, high, corners = 0.0, size / max(extents.max(), planes.TINY), None
     for _ in range(14):
@@ -112,11 +117,11 @@ def _packed(charts: Charts, size: int) -> Tensor:  # [T, 2]
         raise ValueError(
             f"fit_texture: size {size} is too small for the mesh's {len(order)} charts"
         )
-    offsets = torch.from_numpy(corners[np.argsort(order)] + margin).to(charts.points)
+    offsets = torch.from_numpy(corners[np.argsort(order)] + margin).float().to(charts.points.device)
     return (charts.points * low + offsets[charts.point_charts]) / size
 
 
-def _shelved(boxes: np.ndarray, size: int) -> np.ndarray | None:
+def _shelf_packed(boxes: np.ndarray, size: int) -> np.ndarray | None:
     """Corners [K, 2] for `boxes` [K, 2], highest first, in rows; None if they do not fit."""
     corners, ends = np.empty_like(boxes), boxes[:, 0].cumsum()
     starts = ends - boxes[:, 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rastergrad.files.images import encode_image, to_unit
 from rastergrad.files.sizes import size_within
 from rastergrad.fitting import planes
-from rastergrad.fitting.results import ERROR_MAGNIFICATION, PhotoResult, TextureFit
+from rastergrad.fitting.texture.results import ERROR_MAGNIFICATION, PhotoResult, TextureFit
 from rastergrad.render.srgb import linear_to_srgb
 
 _PREVIEW_SIDE = 768
@@ -29,7 +29,7 @@ img { display: block; max-width: 100%; }
 def report_page(fit: TextureFit, title: str) -> bytes:
     size = len(fit.mesh.texture.image)
     texture = fit.mesh.texture.image.detach().permute(2, 0, 1)
-    preview = planes.shrink(texture, size_within((size, size), _PREVIEW_SIDE))
+    preview = planes.downsample(texture, size_within((size, size), _PREVIEW_SIDE))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from rastergrad.files.captures import Capture
 from rastergrad.files.views import View
+from rastergrad.fitting import planes
 from rastergrad.render.camera import Camera
 
 # The pixels, faces or points of all views in a batch. A CPU wants them in cache, and a GPU wants
 # few launches.
 BATCH_ITEMS = {"cpu": 1 << 18, "cuda": 1 << 24}
 _MOST_THREADS = 12
+OPAQUE = 0.95  # a mask above this lets a pixel be used
 
 
 class Batch(NamedTuple):
@@ -60,7 +62,7 @@ def batched(
 
 
 def read_ahead(batches: Sequence[Batch], device: torch.device) -> Iterator[Tensor]:
-    """Each batch's `View.planes` [4, B, H, W] in turn, while threads decode the next few photos."""
+    """Each batch's sRGB and masks [4, B, H, W], still distorted, while threads decode the next."""
     threads = min(torch.get_num_threads(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         jobs = (pool.submit(view.decode, batch.size) for batch in batches for view in batch.views)
@@ -70,4 +72,6 @@ def read_ahead(batches: Sequence[Batch], device: torch.device) -> Iterator[Tenso
             for photo in photos.unbind(1):
                 pending.extend(islice(jobs, 1))
                 photo.copy_(View.planes(pending.popleft().result(), batch.size, device))
+            # Masks become 0 or 1, less the rim from which resampling would reach past them.
+            photos[3] = planes.blur((photos[3] <= OPAQUE).float()) == 0
             yield photos

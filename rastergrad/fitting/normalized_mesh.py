@@ -1,0 +1,41 @@
+"""A mesh moved to the origin and scaled to about a unit, so that float32 is enough for a fit."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rastergrad import ops
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.triangles.areas import area_vector
+from rastergrad.render.camera import Camera
+from rastergrad.render.mesh import Mesh, bounding_box
+
+_NEAR = 1e-5
+
+
+class NormalizedMesh:
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        vertices = mesh.vertices.detach().cpu().double()
+        self.origin = vertices.nanmedian(0).values
+        low, high = bounding_box(vertices)
+        self.unit = 2.0 ** math.frexp(float((high - low).norm()))[1]  # so that scaling is exact
+        self.vertices = ((vertices - self.origin) / self.unit).float().to(device)  # [V, 3]
+        self.faces = mesh.faces.to(device)  # [F, 3]
+        a, b, c = (Vector(*corner.T) for corner in self.vertices[self.faces].unbind(1))
+        area_vectors = torch.stack(area_vector(a, b, c), 1)
+        self.areas: Tensor = area_vectors.norm(dim=1) / 2  # [F]
+        self.normals = ops.unit_vectors(area_vectors)  # [F, 3]
+        self.device = self.vertices.device
+
+    def cameras(self, camera: Camera, size: tuple[int, int]) -> Camera:
+        """The user's cameras, which are on the CPU, in this frame and at `size`."""
+        camera = camera.to(torch.float64).resized(size)
+        pose = camera.camera_from_world.detach().clone()
+        pose[:, :3, 3] = (pose[:, :3, :3] @ self.origin + pose[:, :3, 3]) / self.unit
+        focal, near = camera.focal, _NEAR
+        if camera.projection == "orthographic":
+            focal, near = focal * self.unit, camera.near / self.unit
+        moved = replace(camera, camera_from_world=pose, focal=focal, near=near, far=torch.inf)
+        return moved.to(torch.float32).to(self.device)

@@ -1,0 +1,1 @@
+"""Fitting a texture to photos of a mesh."""

@@ -1,0 +1,1 @@
+"""Laying a mesh out in a texture."""
