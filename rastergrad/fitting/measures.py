@@ -24,14 +24,17 @@ def psnr(image: Tensor, reference: Tensor, mask: Tensor | None = None) -> float:
 
 
 def iou(alpha: Tensor, reference: Tensor) -> float:
-    """The intersection over the union of two silhouettes, which are where the images pass ½."""
+    """The intersection over the union of two silhouettes: where images of one shape pass ½."""
     checks.shape("iou", "alpha", alpha, reference.shape)
     got, wanted = alpha > 0.5, reference > 0.5
     return float((got & wanted).sum() / (got | wanted).sum())
 
 
-def solid_mask(alpha: Tensor) -> Tensor:  # [B, H, W, 1] to bool of that shape
-    """Where a render is opaque, less a rim of two pixels and thin things like stray points."""
+def solid_mask(alpha: Tensor) -> Tensor:
+    """Where `alpha` [B, H, W, 1] is opaque, less a rim of two pixels and thin things like strays.
+
+    The result is bool, of the same shape.
+    """
     checks.floating("solid_mask", "alpha", alpha, ("B", "H", "W", 1))
     empty, reach = (alpha < 0.5).movedim(3, 1).float(), alpha.shape[2] // 60 + 2
     core = F.avg_pool2d(empty, 2 * reach + 1, 1, reach) < 0.02

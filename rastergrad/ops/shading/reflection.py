@@ -1,29 +1,28 @@
 """Reflection of one light."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.shading import formulas
 from rastergrad.ops.shading.formulas import Incidence
 
 
-class Options(NamedTuple):
-    pass
-
-
 def blinn_phong(
-    color: Tensor,  # [..., C]
-    normal: Tensor,  # [..., 3] of unit length, as the next two are
-    to_camera: Tensor,  # [..., 3] or [3]
-    to_light: Tensor,  # [..., 3] or [3]
-    specular: Tensor,  # [..., 1] or []
-    shininess: Tensor,  # [..., 1] or []
-) -> Tensor:  # [..., C]
-    """The light that reaches the camera from a light of strength 1. Differentiable in all."""
+    color: Tensor,
+    normal: Tensor,
+    to_camera: Tensor,
+    to_light: Tensor,
+    specular: Tensor,
+    shininess: Tensor,
+) -> Tensor:
+    """The light [..., C] that reaches the camera from a light of strength 1. Differentiable in all.
+
+    `color` is [..., C]. The three directions are [..., 3] or [3], of unit length. `specular` and
+    `shininess` are [..., 1] or [].
+    """
     where, pixels = "blinn_phong", color.shape[:-1]
     color = checks.geometry(where, "color", color, (*pixels, "C"))
     directions = [
@@ -34,13 +33,13 @@ def blinn_phong(
         checks.geometry(where, name, values, (*pixels, 1), ()).expand(*pixels, 1)
         for name, values in (("specular", specular), ("shininess", shininess))
     ]
-    return _blinn_phong(Options(), color, *directions, *gloss)[0]
+    return _blinn_phong(NoOptions(), color, *directions, *gloss)[0]
 
 
-def portable(options: Options, color: Tensor, *others: Tensor) -> tuple[Tensor]:
+def portable(options: NoOptions, color: Tensor, *others: Tensor) -> tuple[Tensor]:
     normal, to_camera, to_light = (Vector(*vectors.split(1, -1)) for vectors in others[:3])
     gloss, lit = formulas.reflection(Incidence(normal, to_camera, to_light, *others[3:]))
     return ((color + gloss) * lit,)
 
 
-_blinn_phong = Op("blinn_phong", Options, portable, f"{__name__}_kernels")
+_blinn_phong = Op("blinn_phong", NoOptions, portable, f"{__name__}_kernels")

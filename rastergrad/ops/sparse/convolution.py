@@ -16,18 +16,17 @@ from rastergrad.ops.sparse.tensor import SparseConvTensor
 
 class Options(NamedTuple):
     outputs: int
+    tf32: bool
 
 
 def sparse_conv(
-    input: SparseConvTensor,
-    neighbours: NeighbourMap,
-    weight: Tensor,  # [*kernel_size, Ci, Co]
-    bias: Tensor | None = None,  # [Co]
-) -> SparseConvTensor:  # on `neighbours.outputs`, in the dtype of the input's features
+    input: SparseConvTensor, neighbours: NeighbourMap, weight: Tensor, bias: Tensor | None = None
+) -> SparseConvTensor:
     """A dense convolution's result at the map's output sites, computed only there.
 
-    Sums are float32 at least. Float32 products on CUDA use TF32 if PyTorch's matrix products may.
-    Differentiable in the features, `weight` and `bias`.
+    `weight` is [*kernel_size, Ci, Co] and `bias` [Co]. The result has the dtype of the input's
+    features. Sums are float32 at least. Float32 products on CUDA use TF32 if PyTorch's matrix
+    products may. Differentiable in the features, `weight` and `bias`.
     """
     where, channels = "sparse_conv", input.features.shape[-1]
     input.require_sites(where, neighbours.inputs, "the neighbour map")
@@ -42,8 +41,19 @@ def sparse_conv(
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, wiring: Wiring) -> Tensor:
     """`sparse_conv` on checked tensors: [M, Ci] to [`wiring.outputs`, Co]."""
     plans = *wiring.forward, *(wiring.backward or (None, None, None))
-    (result,) = _convolve(Options(wiring.outputs), features, weight.flatten(0, -3), bias, *plans)
+    if torch.compiler.is_compiling():  # which compiles again when the setting changes
+        from rastergrad.ops.runtime.registration import constant
+
+        tf32 = constant(_allows_tf32)
+    else:
+        tf32 = _allows_tf32()
+    options = Options(wiring.outputs, tf32 and features.dtype == torch.float32)
+    (result,) = _convolve(options, features, weight.flatten(0, -3), bias, *plans)
     return result
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def portable(

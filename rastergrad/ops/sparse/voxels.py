@@ -23,8 +23,8 @@ class Voxelization(NamedTuple):
     rows: Tensor  # [P, K] int64: the voxels that each point touches
     weights: Tensor  # [P, K], which sum to 1
 
-    def to_points(self, voxels: SparseConvTensor) -> Tensor:  # [P, C]
-        """Features on the same sites, such as a network's output, read at the points."""
+    def to_points(self, voxels: SparseConvTensor) -> Tensor:
+        """Features on the same sites, such as a network's output, read at the points: [P, C]."""
         voxels.require_sites("to_points", self.voxels.sites, "the voxelization")
         features = voxels.features
         values = take(features, self.rows.flatten()).view(*self.rows.shape, features.shape[1])
@@ -32,22 +32,23 @@ class Voxelization(NamedTuple):
 
 
 def voxelize(
-    positions: Tensor,  # [P, n]
-    features: Tensor,  # [P, C]
+    positions: Tensor,
+    features: Tensor,
     voxel_size: float,
     *,
-    batch: Tensor | None = None,  # [P] the cloud that each point belongs to
+    batch: Tensor | None = None,
     mode: Spread = "nearest",
 ) -> Voxelization:
     """Each voxel that a point touches, with the weighted mean of the points' features.
 
-    A point touches the voxel that it lies in or, in "linear" mode, the 2ⁿ with centres around it.
-    Voxels are aligned to multiples of `voxel_size`, and the grid just holds them, with its axes in
-    the order of the positions'. Differentiable in `features` and, in "linear" mode, `positions`.
+    `positions` are [P, n], `features` [P, C], and `batch` [P] is each point's cloud. A point
+    touches the voxel that it lies in or, in "linear" mode, the 2ⁿ with centres around it. Voxels
+    are aligned to multiples of `voxel_size`, and the grid just holds them, with its axes in the
+    order of the positions'. Differentiable in `features` and, in "linear" mode, `positions`.
     """
     where = "voxelize"
     positions = checks.geometry(where, "positions", positions, ("P", 2), ("P", 3), ("P", 4))
-    count, axes = positions.shape
+    count = len(positions)
     checks.floating(where, "features", features, (count, "C"))
     checks.choice(where, "mode", mode, Spread)
     if not 0 < voxel_size < math.inf:
@@ -57,17 +58,24 @@ def voxelize(
     checks.integer(where, "batch", batch, (count,))
 
     cells, weights = _touched_cells(positions / voxel_size, mode)
-    cells = torch.cat([batch[:, None, None].expand(-1, cells.shape[1], 1), cells.double()], 2)
-    corners = cells.flatten(0, 1) if count else cells.new_zeros(1, 1 + axes)
-    low, high = torch.stack([corners.amin(0), corners.amax(0)]).tolist()
+    corners, clouds = (
+        t.flatten(0, 1) if count else t.new_zeros(1, t.shape[2])
+        for t in (cells, batch[:, None, None])
+    )
+    (low, high), (first_cloud, last_cloud) = (
+        torch.stack(t.aminmax(dim=0)).tolist() for t in (corners, clouds)
+    )
     if not all(map(math.isfinite, low + high)):
-        raise ValueError(f"{where}: positions must be finite, got from {low[1:]} to {high[1:]}")
-    if low[0] < 0:
-        raise ValueError(f"{where}: batch must be at least 0, got {int(low[0])}")
-    low[0] = 0
-    extents = [int(last - first) + 1 for first, last in zip(low, high, strict=True)]
+        raise ValueError(f"{where}: positions must be finite, got from {low} to {high}")
+    if first_cloud[0] < 0:
+        raise ValueError(f"{where}: batch must be at least 0, got {first_cloud[0]}")
+    extents = [
+        int(last - first) + 1 for first, last in zip([0, *low], last_cloud + high, strict=True)
+    ]
     check_extents(where, extents)
-    sites, rows = sites_from_keys(keys_of((cells - cells.new_tensor(low)).long(), extents), extents)
+    cells = cells.long() - cells.new_tensor(low).long()
+    cells = torch.cat([batch[:, None, None].expand(-1, cells.shape[1], 1), cells], 2)
+    sites, rows = sites_from_keys(keys_of(cells, extents), extents)
 
     def summed(values: Tensor) -> Tensor:  # [P, K, C] -> [M, C]
         zeros = values.new_zeros(len(sites), values.shape[2])
@@ -76,7 +84,7 @@ def voxelize(
     mass = summed(weights[..., None])
     means = summed(weights[..., None] * features[:, None]) / mass.where(mass > 0, 1)
     voxels = SparseConvTensor.on_sites(means.to(features.dtype), sites)
-    return Voxelization(voxels, positions.new_tensor(low[1:]) * voxel_size, rows, weights)
+    return Voxelization(voxels, positions.new_tensor(low) * voxel_size, rows, weights)
 
 
 def _touched_cells(scaled: Tensor, mode: Spread) -> tuple[Tensor, Tensor]:  # [P, K, n], [P, K]
