@@ -6,7 +6,7 @@ from typing import Any
 
 from rastergrad.cli.fit_texture import print_summary
 from rastergrad.cli.progress import progress_bars
-from rastergrad.fitting.demo import run_demo
+from rastergrad.fitting.texture.demo import run_demo
 
 
 def add_to(commands: Any) -> None:

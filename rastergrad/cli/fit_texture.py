@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rastergrad.cli.progress import progress_bars
-from rastergrad.fitting.texture.fit import fit_texture, output_files
+from rastergrad.fitting.texture.fit import fit_texture
 from rastergrad.fitting.texture.results import TextureFit
 
 
@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
     summary = "Texture a mesh from photos and their cameras."
     parser = commands.add_parser("fit-texture", help=summary, description=summary)
     add = parser.add_argument
-    add("mesh", type=Path, metavar="MESH", help="OBJ, PLY, glTF or GLB file, in the cameras' frame")
+    add("mesh", type=Path, metavar="MESH", help="a model's file, in the cameras' frame")
     add("capture", type=Path, metavar="CAPTURE", help="folder with sparse/0 or transforms.json")
     add("-o", "--output", type=Path, required=True, metavar="OUT.glb", help="or OUT.obj")
     add("--size", type=int, metavar="N", help="texture side (default: what the photos support)")
@@ -44,10 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
             progress=progress if speaks else None,
         )
     if speaks:
-        print_summary(fit, output_files(arguments.output))
+        print_summary(fit, fit.files)
 
 
-def print_summary(fit: TextureFit, files: list[Path]) -> None:
+def print_summary(fit: TextureFit, files: Sequence[Path]) -> None:
     for label, value in fit.summary().items():
         print(f"{label + ':':<24}{value}")
     print(f"{'Wrote:':<24}{', '.join(map(str, files))}")

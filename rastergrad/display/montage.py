@@ -15,8 +15,8 @@ _MARGIN = 2
 _SMALLEST_LETTERS = 14
 
 
-def montage(panels: Mapping[str, Tensor], *, zoom: int = 1) -> Tensor:  # [H, W, 3] on the CPU
-    """A column on white for each title. All is linear light, and nothing is differentiable.
+def montage(panels: Mapping[str, Tensor], *, zoom: int = 1) -> Tensor:
+    """An image [H, W, 3] on the CPU, with a column on white for each title. All is linear light.
 
     A panel is an image [H, W, 1 or 3], or a batch [B, H, W, 1 or 3] that runs down its column.
     `zoom` repeats each pixel so many times each way.
@@ -26,7 +26,8 @@ def montage(panels: Mapping[str, Tensor], *, zoom: int = 1) -> Tensor:  # [H, W,
     columns = {title: _column(title, images, zoom) for title, images in panels.items()}
     height = max(len(column) for column in columns.values())
     letters = max(min(column.shape[1] for column in columns.values()) // 20, _SMALLEST_LETTERS)
-    return torch.cat([_titled(*entry, height, letters) for entry in columns.items()], 1)
+    titled = [_titled(title, column, height, letters) for title, column in columns.items()]
+    return torch.cat(titled, 1)
 
 
 def show(panels: Mapping[str, Tensor], *, zoom: int = 1) -> None:
@@ -41,7 +42,7 @@ def _column(title: str, images: Tensor, zoom: int) -> Tensor:  # [H, W, 3]
     checks.shape("montage", f"the panel {title!r}", images, *shapes)
     images = images.detach().cpu().float().reshape(-1, *images.shape[-3:]).expand(-1, -1, -1, 3)
     images = images.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
-    return F.pad(images, (0, 0, *[_MARGIN] * 4), value=1.0).flatten(0, 1)
+    return F.pad(images, (0, 0, _MARGIN, _MARGIN, _MARGIN, _MARGIN), value=1.0).flatten(0, 1)
 
 
 def _titled(title: str, column: Tensor, height: int, letters: int) -> Tensor:  # [H, W, 3]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from rastergrad.display.gif import write_gif
 from rastergrad.display.progress import Progress, quietly
-from rastergrad.files import ply
+from rastergrad.files.assembly import make_mesh
 from rastergrad.files.atomic import check_writable
-from rastergrad.files.errors import FileError, PathLike, blaming
+from rastergrad.files.errors import FileError, NoFaces, PathLike
 from rastergrad.files.images import write_image
-from rastergrad.files.meshes import load_mesh_and_sources
-from rastergrad.files.points import load_points
+from rastergrad.files.meshes import read_model, reading
+from rastergrad.files.model import LOOSE_POINTS
+from rastergrad.files.points import read_cloud
 from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import Surface, dot
@@ -48,29 +50,32 @@ def render_file(
     azimuth: float = 30.0,
     elevation: float = 20.0,
     up: Sequence[float] = (0.0, 1.0, 0.0),
+    root: PathLike | None = None,
     device: torch.device | str = "cpu",
     progress: Progress = quietly,
 ) -> None:
-    """Draw a mesh or a point cloud on white. Several `frames` make one turn around `up`, as a GIF.
+    """Draw a model's faces and points on white. Several `frames` go once around `up`, as a GIF.
 
     Angles are in degrees. A mesh is lit from the camera; a cloud without colours is coloured by
-    height.
+    height. `root` is as in `load_mesh`.
     """
     model, output = Path(model), Path(output)
     _check_request(output, size, frames, azimuth, elevation)
     device = checks.device("render_file", device)
-    drawn, sources = _load(model)
-    check_writable([output], [model, *sources])
-    outline = _outline(drawn)
-    if not len(outline):
+    check_writable([output])
+    drawn, sources = _load(model, root)
+    check_writable([output], sources)
+    extent = torch.cat([_extent(thing) for thing in drawn.values()])
+    if not len(extent):
         raise FileError(model, "holds nothing to draw")
-    if isinstance(drawn, PointCloud) and (drawn.features == DEFAULT_GREY).all():
-        _color_by_height(drawn, outline, outline.new_tensor(up))
+    cloud = drawn.get("cloud")
+    if isinstance(cloud, PointCloud) and (cloud.features == DEFAULT_GREY).all():
+        _color_by_height(cloud, extent.to(cloud.positions), cloud.positions.new_tensor(up))
 
-    bounds, frame = bounding_box(outline), (size, size)
+    bounds, frame = bounding_box(extent), (size, size)
     cameras = Camera.orbit(bounds, frames, size=frame, elevation=elevation, azimuth=azimuth, up=up)
-    cameras = zoomed_to(cameras, outline, _FILL)
-    scene = Scene(model=drawn, background=1.0).to(device)
+    cameras = zoomed_to(cameras, extent, _FILL)
+    scene = Scene(lights=(), background=1.0, **drawn).to(device)
     supersample = 2 if size <= _SUPERSAMPLED else 1
 
     def draw(view: int) -> Tensor:  # [size, size, 3]
@@ -105,18 +110,19 @@ def _check_request(output: Path, size: int, frames: int, *angles: float) -> None
         raise ValueError(f"render_file: azimuth and elevation must be finite, got {angles}")
 
 
-def _load(path: Path) -> tuple[Mesh | PointCloud, list[Path]]:
-    """The model, and the files that it refers to."""
-    if path.suffix.lower() == ".ply":
-        with blaming(path):
-            face = ply.read_ply(path)[0].get("face")
-        if face is None or not any(len(lists.sizes) for lists in face.lists.values()):
-            return load_points(path), []
-    mesh, sources = load_mesh_and_sources(path)
-    return mesh if len(mesh.faces) else load_points(path), sources
+def _load(path: Path, root: PathLike | None) -> tuple[dict[str, Mesh | PointCloud], list[Path]]:
+    """Its "mesh" and its "cloud", where it has them, and the files that it names."""
+    drawn: dict[str, Mesh | PointCloud] = {}
+    with reading(path, root) as references:
+        with suppress(NoFaces):
+            drawn["mesh"] = make_mesh(read_model(references))
+        if not drawn or LOOSE_POINTS in references.left_out:
+            references.left_out.pop(LOOSE_POINTS, None)
+            drawn["cloud"] = read_cloud(references)
+    return drawn, references.found
 
 
-def _outline(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
+def _extent(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
     """The points that must be in the frame."""
     points = model.vertices[model.faces.unique()] if isinstance(model, Mesh) else model.positions
     points = points[points.isfinite().all(1)]
@@ -130,8 +136,8 @@ def _outline(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
     return points if stray else torch.cat([points - reach, points + reach])
 
 
-def _color_by_height(cloud: PointCloud, outline: Tensor, up: Tensor) -> None:
-    low, high = (outline @ up).aminmax()
+def _color_by_height(cloud: PointCloud, extent: Tensor, up: Tensor) -> None:
+    low, high = (extent @ up).aminmax()
     height = ((cloud.positions @ up - low) / (high - low)).nan_to_num(0.5).clamp(0, 1).float()
     ends = torch.tensor([_LOW_COLOR, _HIGH_COLOR])
     cloud.features.copy_(ends[0].lerp(ends[1], height[:, None]))

@@ -57,7 +57,9 @@ def _twins(vertices: Tensor, faces: Tensor, parts: np.ndarray | None) -> Tensor:
     for owners in [None] if parts is None else [torch.from_numpy(parts), None]:
         if owners is None and parts is not None:
             faces = twins[faces].int()
-        is_used = torch.zeros_like(twins, dtype=torch.bool).index_fill_(0, faces.flatten().long(), True)
+        is_used = torch.zeros_like(twins, dtype=torch.bool).index_fill_(
+            0, faces.flatten().long(), True
+        )
         is_loose = ~is_used & (twins == torch.arange(len(twins)))
         chosen = (open_vertices(faces, len(vertices)) | is_loose).nonzero()[:, 0]
         keys = places(vertices, faces, chosen)
@@ -83,13 +85,14 @@ def _hard_edges(vertices: Tensor, faces: Tensor, twins: Tensor) -> Fields:
 
 
 def _are_directions(normals: Tensor) -> Tensor:  # [N, 3] -> [N] bool
-    lengths = torch.linalg.vector_norm(normals, dim=1)
+    lengths: Tensor = torch.linalg.vector_norm(normals, dim=1)
     return (lengths > 0) & (lengths < torch.inf)
 
 
 def _complete_normals(fields: Fields, groups: Tensor) -> None:
     """Corners without a normal get the mean of their smoothing group's faces at that vertex."""
-    faces, normals = fields["faces"], fields.get("normals", torch.zeros(1, 3))
+    faces: Tensor = fields["faces"]
+    normals: Tensor = fields.get("normals", torch.zeros(1, 3))
     given = _are_directions(normals)
     if given.all():
         return

@@ -80,9 +80,7 @@ class Capture:
         size = size or self.cameras.size
         return torch.stack([view.read(size) for view in self.views])
 
-    def batch(
-        self, side: int, like: Tensor
-    ) -> tuple[Camera, Tensor, Tensor]:
+    def batch(self, side: int, like: Tensor) -> tuple[Camera, Tensor, Tensor]:
         """Cameras, photos [B, H, W, 3] and masks [B, H, W, 1], at most `side` pixels a side.
 
         All is on the device of the geometry `like`, and the cameras are in that dtype.
@@ -160,7 +158,9 @@ def _same_shape(a: tuple[int, int], b: tuple[int, int]) -> bool:
     return abs(a[0] * b[1] - a[1] * b[0]) <= 1.5 * max(*a, *b)
 
 
-def _with_masks(views: list[View], folder: Path, listings: Listings, *, is_given: bool) -> list[View]:
+def _with_masks(
+    views: list[View], folder: Path, listings: Listings, *, is_given: bool
+) -> list[View]:
     """Masks that the user gives take the place of those that the capture's files name."""
 
     def find(view: View) -> Path | Tensor | None:

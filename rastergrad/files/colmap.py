@@ -78,9 +78,7 @@ def read_views(files: Files) -> list[View]:
             camera_from_world = np.eye(4)
             camera_from_world[:3] = np.column_stack([quaternion_matrices(pose[:4]), pose[4:]])
             (intrinsics, lens), name = cameras[number], name.replace("\\", "/")
-            views.append(
-                View(name, make_camera(camera_from_world, *intrinsics), Path(name), lens)
-            )
+            views.append(View(name, make_camera(camera_from_world, *intrinsics), Path(name), lens))
     return views
 
 

@@ -74,5 +74,5 @@ def _at_full_depth(color: np.ndarray, icc: bytes, transform: Any) -> np.ndarray:
         xyz = oiio.ImageBufAlgo.ociofiletransform(source, str(profile), inverse=True)
     if xyz.has_error:
         raise OSError(xyz.geterror())
-    linear = xyz.get_pixels() @ np.array(_LINEAR_SRGB_FROM_XYZ, np.float32).T
+    linear = np.asarray(xyz.get_pixels()) @ np.array(_LINEAR_SRGB_FROM_XYZ, np.float32).T
     return linear_to_srgb(torch.from_numpy(linear).clamp(0, 1)).numpy()

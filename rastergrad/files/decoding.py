@@ -34,7 +34,11 @@ def read_samples(path: Path, *, upright: bool = True, profile: bool = True) -> T
         samples = _in_display_window(samples, spec)
     if kind in ("openexr", "tiff") and not spec.get_int_attribute("oiio:UnassociatedAlpha"):
         samples = _unpremultiplied(samples) if _is_alpha(spec, channels[-1]) else samples
-    elif kind in ("gif", "bmp") and len(channels) == 4 and samples[..., 3].max() == samples[..., 3].min():
+    elif (
+        kind in ("gif", "bmp")
+        and len(channels) == 4
+        and samples[..., 3].max() == samples[..., 3].min()
+    ):
         samples = samples[..., :3]  # only padding
     icc = spec.getattribute("ICCProfile")
     if profile and icc is not None and samples.dtype.kind == "u":
@@ -46,7 +50,7 @@ def read_samples(path: Path, *, upright: bool = True, profile: bool = True) -> T
 
 
 def decode_samples(data: bytes) -> Tensor:
-    """`read_samples` for an image within a glTF file, whose profile and orientation do not count."""
+    """`read_samples` for an image within glTF, whose profile and orientation do not count."""
     with tempfile.TemporaryDirectory() as folder:  # OpenImageIO reads only files
         path = Path(folder, "embedded image")
         path.write_bytes(data)
@@ -180,4 +184,4 @@ def _unpremultiplied(samples: np.ndarray) -> np.ndarray:
 
 def _orientation(spec: Any) -> int:
     orientation = spec.get_int_attribute("Orientation", 1)
-    return orientation if 1 <= orientation <= 8 else 1  # type: ignore[no-any-return]
+    return orientation if 1 <= orientation <= 8 else 1

@@ -45,7 +45,9 @@ def shading_normals(mesh: Mesh) -> Attribute:
             normals, faces = torch.cat([normals, -normals]), faces + is_reversed * len(normals)
     normals = ops.unit_vectors(normals.float())
     # Faces without area have none, and files must.
-    return Attribute(normals.where(normals.any(1, keepdim=True), normals.new_tensor([0, 0, 1])), faces)
+    return Attribute(
+        normals.where(normals.any(1, keepdim=True), normals.new_tensor([0, 0, 1])), faces
+    )
 
 
 def with_one_index(

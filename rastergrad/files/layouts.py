@@ -19,6 +19,8 @@ from rastergrad.files.transforms import read_masks, read_transforms
 from rastergrad.files.views import View
 from rastergrad.render.point_cloud import PointCloud
 
+_PointReader = Callable[[], PointCloud | None]
+
 _TRANSFORMS_NAMES = "transforms.json", "transforms_train.json"
 _PHOTO_FOLDERS = "images", "images_2", "images_4", "images_8", "input", "."
 _MODEL_DEPTH = 3  # as in colmap/sparse/0
@@ -32,7 +34,7 @@ class Layout(NamedTuple):
     others: list[Path]
     masks: Path | None  # a folder
     world_from_original: np.ndarray | None  # [4, 4]
-    read_points: Callable[[], PointCloud | None] | None
+    read_points: _PointReader | None
 
 
 class _Solved(NamedTuple):
@@ -46,7 +48,9 @@ def find_capture(path: Path, listings: Listings) -> Layout:
     """COLMAP's model comes first, because the NeRF tools move the world that the mesh is in."""
     path.stat()
     if not path.is_dir():
-        files = colmap.model_files(path.parent, listings) if path.suffix.lower() != ".json" else None
+        files = (
+            colmap.model_files(path.parent, listings) if path.suffix.lower() != ".json" else None
+        )
         if files is None or path.name not in [file.name for file in files if file]:
             return _from_transforms(path, listings)
         path = path.parent
@@ -95,7 +99,7 @@ def _from_colmap(models: Sequence[_Solved], given: Path, listings: Listings) -> 
     if transforms := _transforms_in(root, listings):
         others.append(transforms)
         views = _with_masks_of(transforms, views, listings)
-    points = files.points and partial(colmap.read_points, files.points, np.eye(4))
+    points = partial(colmap.read_points, files.points, np.eye(4)) if files.points else None
     masks = _masks_in(root, listings)
     return Layout(views, [files.cameras, files.images], others, masks, None, points)
 
@@ -136,9 +140,8 @@ def _masks_in(folder: Path, listings: Listings) -> Path | None:
 
 def _from_transforms(path: Path, listings: Listings) -> Layout:
     (views, applied, ply), folder = read_transforms(path, listings), path.parent
-    others, points = [ply] if ply else [], None
-    if ply and ply.exists():
-        points = partial(load_points, ply)
+    others = [ply] if ply else []
+    points: _PointReader | None = partial(load_points, ply) if ply and ply.exists() else None
     # The cameras may have been converted from a model, in whose world a mesh or the points are.
     for solved in _models_beside(folder, listings) if applied is None or not points else []:
         others += filter(None, solved.files)

@@ -33,7 +33,9 @@ def make_materials(looks: Sequence[Look], fields: Fields) -> Fields:
     images |= {_opacity_key(look): look.mask for look in looks}
     count = sum(image.shape[:2].numel() for image in images.values() if image is not None)
     if count > 2 * MAX_TEXELS:
-        raise ValueError(f"its materials are past the limit of {2 * MAX_TEXELS} texels, got {count}")
+        raise ValueError(
+            f"its materials are past the limit of {2 * MAX_TEXELS} texels, got {count}"
+        )
     for look in looks:
         # Plain colours are not shared, so that each can be fitted.
         if look.image is None or _color_key(look) not in textures:
@@ -91,7 +93,7 @@ def _tints_as_colors(looks: Sequence[Look], fields: Fields) -> Fields:
     owners: Tensor = fields["face_materials"][:, None].expand(-1, 3)
     if "colors" not in fields:
         return {"colors": tints, "color_faces": owners}
-    indices = fields.get("color_faces", fields["faces"])
+    indices = fields["color_faces" if "color_faces" in fields else "faces"]
     color_faces, corners = distinct_corners(indices, owners)
     rows = indices.flatten()[corners]
     changes = {"colors": fields["colors"][rows] * tints[owners.flatten()[corners]]}

@@ -56,7 +56,7 @@ def make_cloud(positions: np.ndarray, colors: np.ndarray | None, **more: Tensor)
 
 def positions_tensor(positions: np.ndarray) -> Tensor:  # [V, 3]
     """float32, unless the model is so far from the origin that it would lose its shape."""
-    exact = torch.from_numpy(np.ascontiguousarray(positions))
+    exact = torch.from_numpy(np.require(positions, requirements=["C", "W"]))
     rounded = exact.float()
     if exact.dtype != torch.float64 or not len(exact):
         return rounded

@@ -89,7 +89,9 @@ def find_definitions(
     for definition in known:  # so that no output replaces an image, used or not
         for keyword in definition.maps:
             _find_image(definition, keyword, references)
-    by_name = {readings(each.name)[-1]: each for each in known} | {each.name: each for each in known}
+    by_name = {readings(each.name)[-1]: each for each in known} | {
+        each.name: each for each in known
+    }
 
     def find(name: str | None) -> Definition:
         if name is None:
@@ -119,11 +121,12 @@ def read_look(definition: Definition, references: References, has_uv: bool) -> L
         references.warn(f"{label} {text!r} of {definition.name!r} is malformed, and is left out")
         return None
 
-    image, mask = (_image(definition, keyword, references, has_uv) for keyword in ("map_kd", "map_d"))
-    color, (opacity,) = numbers("kd", 3), numbers("d", 1) or [None]
-    if opacity is None:  # writers disagree on whether a Tr of 1 or of 0 is opaque
-        (transmittance,) = numbers("tr", 1) or [0]
-        opacity = 1 - transmittance if 0 < transmittance < 1 else 1
+    image, mask = (
+        _image(definition, keyword, references, has_uv) for keyword in ("map_kd", "map_d")
+    )
+    color, (transmittance,) = numbers("kd", 3), numbers("tr", 1) or [0]
+    # Writers disagree on whether a Tr of 1 or of 0 is opaque.
+    (opacity,) = numbers("d", 1) or [1 - transmittance if 0 < transmittance < 1 else 1]
     (shininess,), specular = numbers("ns", 1) or [0], numbers("ks", 3) or [0]
     # Scans have a white Ks beside an exponent of 0, which would wash them out.
     has_highlights = shininess >= 1 and (numbers("illum", 1) or [2])[0] >= 2

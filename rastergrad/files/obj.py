@@ -67,7 +67,10 @@ def read(path: Path, references: References) -> Model:
     corners, owners = triangulate(vertices, positions, sizes)
     faces, face_materials, is_split = positions[corners], states[owners, 0], False
     definitions = mtl.find_definitions(list(contents.materials), contents.libraries, references)
-    for slot, what, name, index_name in (1, "UV", "uv", "uv_faces"), (2, "normal", "normals", "normal_faces"):
+    for slot, what, name, index_name in (
+        (1, "UV", "uv", "uv_faces"),
+        (2, "normal", "normals", "normal_faces"),
+    ):
         lines = contents.rows[_ROWS[slot]]
         if lines and written[:, slot].any():
             own = indices(slot, what)[corners]
@@ -82,7 +85,9 @@ def read(path: Path, references: References) -> Model:
         attributes |= _transformed_uvs(attributes, faces, face_materials, definitions)
     looks = [mtl.read_look(each, references, "uv" in attributes) for each in definitions]
     # A scan's colours repeat its texture. Only in our own files do they tint it.
-    repeats = [look.image is not None and not d.is_ours for look, d in zip(looks, definitions, strict=True)]
+    repeats = [
+        look.image is not None and not d.is_ours for look, d in zip(looks, definitions, strict=True)
+    ]
     attributes = _without_colors(attributes, faces, np.array(repeats)[face_materials])
     return Model(vertices, faces, attributes, looks, face_materials, states[owners, 1], is_split)
 
@@ -172,7 +177,10 @@ def _transformed_uvs(
     definitions: list[mtl.Definition],
 ) -> Attributes:
     """Gives each material whose texture is scaled or offset its own moved UVs."""
-    maps = [each.texture_map("map_kd" if "map_kd" in each.statements else "map_d") for each in definitions]
+    maps = [
+        each.texture_map("map_kd" if "map_kd" in each.statements else "map_d")
+        for each in definitions
+    ]
     moves = np.array([[each.scale, each.offset] for each in maps])
     if (moves == [[1, 1], [0, 0]]).all():
         return {"uv": flip_v(attributes["uv"])}

@@ -23,7 +23,7 @@ def encode(mesh: Mesh, path: Path) -> dict[Path, bytes]:
     """The OBJ file, its MTL file and their textures."""
     export.warn_of_losses(path, mesh, ["highlights"], ["repeat", "border"])
     endings = _image_endings(mesh)
-    library, *images = side_files(path, [".mtl", *endings.values()])
+    library, *images = _free_side_files(path, [".mtl", *endings.values()])
     names, image_paths = _material_names(mesh), dict(zip(endings, images, strict=True))
     files = {
         image: encode_image(texture.image, ".png", linear=texture.channels == 3)
@@ -38,17 +38,16 @@ def encode(mesh: Mesh, path: Path) -> dict[Path, bytes]:
     return files | {file: text.encode(errors="surrogateescape") for file, text in texts.items()}
 
 
-def side_files(obj: Path, endings: list[str]) -> list[Path]:
-    """Paths beside `obj` that are free, or that only its earlier version used.
+def usual_side_files(obj: Path, endings: list[str], number: int = 1) -> list[Path]:
+    """Paths beside `obj`, under names that no reader splits or takes for an option."""
+    stem = re.sub(r"[\s#\\]|^-", "_", obj.stem) + f"-{number}" * (number > 1)
+    return [obj.with_name(stem + ending) for ending in endings]
 
-    No reader splits their names, or takes them for an option.
-    """
-    stem, own = re.sub(r"[\s#\\]|^-", "_", obj.stem), _own_files(obj)
-    for number in count(1):
-        paths = [obj.with_name(f"{stem}{f'-{number}' * (number > 1)}{end}") for end in endings]
-        if all(path in own or not (path.exists() or path.is_symlink()) for path in paths):
-            break
-    return paths
+
+def _free_side_files(obj: Path, endings: list[str]) -> list[Path]:
+    """The first that do not exist, or that only the earlier version of `obj` used."""
+    own, choices = _own_files(obj), (usual_side_files(obj, endings, n) for n in count(1))
+    return next(paths for paths in choices if all(p in own or not p.exists() for p in paths))
 
 
 def _own_files(obj: Path) -> set[Path]:
@@ -57,7 +56,9 @@ def _own_files(obj: Path) -> set[Path]:
         return set()
     # A copy of the model, under another name, still uses them.
     listed = set(obj.parent.iterdir())
-    strays = (p for p in listed if p.suffix.lower() == ".obj" and p.with_suffix(".mtl") not in listed)
+    strays = (
+        p for p in listed if p.suffix.lower() == ".obj" and p.with_suffix(".mtl") not in listed
+    )
     sharers = [library.with_suffix(obj.suffix), *strays]
     definitions = mtl.read_library(library)
     if any(other != obj and _library_name(other) == name for other in sharers) or not all(
@@ -95,7 +96,12 @@ def _material_names(mesh: Mesh) -> list[str]:
 
 def _definition(name: str, material: Material, images: dict[Texture, Path]) -> list[str]:
     specular = material.specular.item()
-    lines = [f"newmtl {name}", "Ka 0 0 0", "Ks" + f" {specular:.7g}" * 3, f"illum {1 + bool(specular)}"]
+    lines = [
+        f"newmtl {name}",
+        "Ka 0 0 0",
+        "Ks" + f" {specular:.7g}" * 3,
+        f"illum {1 + bool(specular)}",
+    ]
     for keyword, texture in ("Kd", material.texture), ("d", material.opacity):
         if texture is not None:
             values = [1] * texture.channels if texture in images else texture.image[0, 0].tolist()
@@ -111,8 +117,10 @@ def _geometry(mesh: Mesh, library: str, names: list[str]) -> str:
     rows, faces = export.with_one_index(mesh, colors)
     attributes = {"vt": mesh.attribute("uv"), "vn": None}
     if len(rows["vertices"]) > len(mesh.vertices):
-        # Normals under the vertices' own indices tell a reader that those which colours split are one.
-        rows, faces = export.with_one_index(mesh, colors | {"normals": export.shading_normals(mesh)})
+        # Normals that share their indices tell a reader to join the vertices that colours split.
+        rows, faces = export.with_one_index(
+            mesh, colors | {"normals": export.shading_normals(mesh)}
+        )
         attributes["vn"] = Attribute(torch.from_numpy(rows["normals"]), torch.from_numpy(faces))
     elif mesh.smooth and mesh.normals is not None:
         attributes["vn"] = export.shading_normals(mesh)
@@ -121,9 +129,14 @@ def _geometry(mesh: Mesh, library: str, names: list[str]) -> str:
     text.write(f"mtllib {library}\n")
     if colors:
         linear = torch.from_numpy(rows.get("colors", np.ones_like(columns[0], np.float32)))
-        columns += [linear_to_srgb(linear).clamp(max=2).numpy(), rows.get("opacities", linear[:, :0].numpy())]
+        columns += [
+            linear_to_srgb(linear).clamp(max=2).numpy(),
+            rows.get("opacities", linear[:, :0].numpy()),
+        ]
     table = np.hstack(columns)
-    np.savetxt(text, table, "v" + (" %.17g" if table.dtype == np.float64 else " %.9g") * table.shape[1])
+    np.savetxt(
+        text, table, "v" + (" %.17g" if table.dtype == np.float64 else " %.9g") * table.shape[1]
+    )
     indices, corner = [faces], " %d"
     for keyword, attribute in attributes.items():
         corner += "/" if attribute is None else "/%d"

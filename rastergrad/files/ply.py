@@ -75,7 +75,9 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
     # Binary files may end in a line break, or be padded.
     if len(body) and (is_text or bytes(body).strip(b" \r\n\0")):
         raise ValueError("holds more than its header declares: a count or a property is missing")
-    return elements, [line[8:].strip() for line in lines if line.startswith(("comment ", "comment\t"))]
+    return elements, [
+        line[8:].strip() for line in lines if line.startswith(("comment ", "comment\t"))
+    ]
 
 
 def vertex_positions(elements: dict[str, Element]) -> np.ndarray:  # [V, 3]

@@ -47,7 +47,9 @@ def read(path: Path, references: References) -> Model:
         face_materials = numbers[owners].clip(0).astype(np.int64)
         check_indices("texture", face_materials, len(looks))
     smoothing = FLAT if _FLAT_COMMENT in comments else 1
-    return Model(vertices, faces, attributes, looks, face_materials, smoothing, is_split or smoothing == FLAT)
+    return Model(
+        vertices, faces, attributes, looks, face_materials, smoothing, is_split or smoothing == FLAT
+    )
 
 
 def _polygons(elements: dict[str, ply.Element]) -> tuple[ply.Element, ply.Lists]:

@@ -38,7 +38,7 @@ def _like_their_twins(corners: np.ndarray, indices: np.ndarray) -> np.ndarray:  
     rings = indices[corners]
     twins = first_twins(torch.from_numpy(np.sort(rings, 1).astype(np.int64))).numpy()
     shifts = (rings == rings[twins, :1]).argmax(1)[:, None]
-    return corners[:, :1] + (np.arange(corners.shape[1]) + shifts) % corners.shape[1]
+    return np.asarray(corners[:, :1] + (np.arange(corners.shape[1]) + shifts) % corners.shape[1])
 
 
 def _clip_ears(ring: np.ndarray, normal: np.ndarray) -> np.ndarray:

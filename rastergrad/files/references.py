@@ -38,7 +38,9 @@ class Listings:
             return folder / alike[0]
         # Which legacy encoding a name is in cannot be known, so the rest of it must be unique.
         alike = entries.get(_in_ascii(name), [])
-        return folder / alike[0] if len(alike) == 1 and not (name + alike[0]).isprintable() else None
+        return (
+            folder / alike[0] if len(alike) == 1 and not (name + alike[0]).isprintable() else None
+        )
 
 
 def _folded(name: str) -> str:
@@ -68,7 +70,9 @@ class References:
         Paths go stale when a model is moved, so ever shorter ends of the name are tried too.
         """
         parts = re.split(r"[\\/]+", name)
-        folders = dict.fromkeys(_absolute(file.parent) for file in (beside or self.model, self.model))
+        folders = dict.fromkeys(
+            _absolute(file.parent) for file in (beside or self.model, self.model)
+        )
         endings = ["/".join(parts[first:]) for first in range(len(parts))[-_MOST_FOLDERS:]]
         for ending in dict.fromkeys(["/".join(parts), *endings]):
             for folder in folders:

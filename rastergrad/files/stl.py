@@ -32,7 +32,9 @@ def _model(corners: np.ndarray, attributes: dict[str, np.ndarray]) -> Model:
 def _read_text(text: bytes) -> np.ndarray:  # [3 F, 3]
     corners = re.findall(rb"\svertex\s+([-+.\dn]\S*)\s+(\S+)\s+(\S+)", text)
     if len(corners) != 3 * text.count(b"endfacet") or not re.search(rb"end ?solid", text[-4096:]):
-        raise ValueError("truncated or malformed: each face needs three vertices, and the solid an end")
+        raise ValueError(
+            "truncated or malformed: each face needs three vertices, and the solid an end"
+        )
     return np.array(corners, float).reshape(-1, 3)
 
 

@@ -44,7 +44,10 @@ def read_transforms(path: Path, listings: Listings) -> Transforms:
             _read_view(frame, photo, photo.absolute().relative_to(common).as_posix())
             for frame, photo in zip(frames, photos, strict=True)
         ]
-        masks = (_mask(folder, frame, photo, listings) for frame, photo in zip(frames, photos, strict=True))
+        masks = (
+            _mask(folder, frame, photo, listings)
+            for frame, photo in zip(frames, photos, strict=True)
+        )
         views = [replace(view, mask=mask) for view, mask in zip(views, masks, strict=True)]
         if unused := [key for key in _NOT_APPLIED if any(np.any(f.get(key, 0)) for f in frames)]:
             warnings.warn(f"{path}: it is read without {', '.join(unused)}", stacklevel=2)

@@ -11,6 +11,8 @@ from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.triangles.areas import area_vector
 from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import Mesh, bounding_box
+from rastergrad.render.welding import first_twins, places
+from rastergrad.render.winding import consistently_wound
 
 _NEAR = 1e-5
 
@@ -23,7 +25,13 @@ class NormalizedMesh:
         self.unit = 2.0 ** math.frexp(float((high - low).norm()))[1]  # so that scaling is exact
         self.vertices = ((vertices - self.origin) / self.unit).float().to(device)  # [V, 3]
         self.faces = mesh.faces.to(device)  # [F, 3]
-        a, b, c = (Vector(*corner.T) for corner in self.vertices[self.faces].unbind(1))
+        # Vertices that are split at seams are one point of the surface.
+        faces = mesh.faces.cpu()
+        welded = first_twins(places(vertices, faces))[faces]
+        self.welded = welded.to(device)  # [F, 3]
+        # Which side of a face the photos show follows from its neighbours, whatever its winding.
+        wound = consistently_wound(welded, len(vertices)).to(device)
+        a, b, c = (Vector(*corner.T) for corner in self.vertices[wound].unbind(1))
         area_vectors = torch.stack(area_vector(a, b, c), 1)
         self.areas: Tensor = area_vectors.norm(dim=1) / 2  # [F]
         self.normals = ops.unit_vectors(area_vectors)  # [F, 3]

@@ -1,11 +1,12 @@
 """Triangle meshes."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.attributes import Attribute, distinct_corners
 from rastergrad.render.mesh_fields import (
     ATTRIBUTES,
@@ -53,6 +54,7 @@ class Mesh(Holder):
     smooth: bool
     rest_vertices: Tensor | None  # [V, 3] if there are `normals`
     _wound_faces: Tensor | None
+    _is_derived: bool  # whether that and the fans are up to date
 
     FIELDS: ClassVar[tuple[str, ...]] = ("vertices", "faces", *ATTRIBUTES, *INDEX_BUFFERS)
     FIELDS += ("texture", "materials", "face_materials", "smooth")
@@ -115,12 +117,14 @@ class Mesh(Holder):
     @property
     def wound_faces(self) -> Tensor:
         """`faces` [F, 3], reversed where they disagree with their normals or their neighbours."""
+        self._derive()
         return self.faces if self._wound_faces is None else self._wound_faces
 
     @property
     def fans(self) -> Fans:
         """Of a mesh with `normals`."""
-        return Fans(*(getattr(self, f"_fan_{name}") for name in Fans._fields))
+        self._derive()
+        return Fans._make(getattr(self, f"_fan_{name}") for name in Fans._fields)
 
     def attribute(self, name: str) -> Attribute | None:
         """Values [N, C] and indices [F, 3]. Normals and tangents are those of the present shape."""
@@ -161,9 +165,9 @@ class Mesh(Holder):
             reindexed |= (self.rest_vertices is None) != (self.normals is None)
             self.rest_vertices = self._present_shape()
         if reindexed:
-            self._find_fans()
-        if reindexed or "normals" in fields:
-            self._find_winding()
+            self._outdate()
+        elif fields.get("normals") is not None and self._is_derived and not is_transformed():
+            self._wound_faces = self._find_winding()  # with no host read, as at each step of a fit
 
     def _present_shape(self) -> Tensor | None:
         if self.normals is None:
@@ -172,22 +176,38 @@ class Mesh(Holder):
         vertices = self.vertices.detach() if self.vertices.is_leaf else self.vertices
         return (vertices if vertices.dim() == 2 else vertices[0]).clone()
 
-    def _find_fans(self) -> None:
-        fans: Sequence[Tensor | None] = [None] * 3
-        if self.normals is not None:
-            fans = find_fans(self.faces, self._indices("normal_faces"))
-        for name, tensor in zip(Fans._fields, fans, strict=True):
-            self.register_buffer(f"_fan_{name}", tensor, persistent=False)
+    def _outdate(self) -> None:
+        self._is_derived = False
+        for name in "_wound_faces", *(f"_fan_{name}" for name in Fans._fields):
+            self.register_buffer(name, None, persistent=False)
+        if not self.faces.is_cpu:
+            self._derive()
 
-    def _find_winding(self) -> None:
+    def _derive(self) -> None:
+        """What only shading needs. It reads values, so only on the CPU can it wait until then."""
+        if self._is_derived:
+            return
+        with torch.inference_mode(False):
+            if self.normals is not None:
+                for name, tensor in (
+                    find_fans(self.faces, self._indices("normal_faces"))._asdict().items()
+                ):
+                    setattr(self, f"_fan_{name}", tensor)
+            self._wound_faces, self._is_derived = self._find_winding(), True
+
+    @torch.no_grad()
+    def _find_winding(self) -> Tensor | None:
         if self.normals is None or self.rest_vertices is None:
             wound = consistently_wound(self.faces, self.vertices.shape[-2])
-        else:
-            backward = against_their_normals(
-                self.rest_vertices, self.faces, self.normals, self._indices("normal_faces")
-            )
-            wound = reversed_where(backward, self.faces)
-        self.register_buffer("_wound_faces", None if wound is self.faces else wound, False)
+            return None if wound is self.faces else wound
+        indices = self._indices("normal_faces")
+        backward = against_their_normals(self.rest_vertices, self.faces, self.normals, indices)
+        return reversed_where(backward, self.faces)
+
+    def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if not move(self.faces[:0]).is_cpu:
+            self._derive()
+        return super()._apply(move, recurse)  # type: ignore[no-any-return]
 
     def check_parts(self) -> None:
         textures = [material.texture for material in self.materials]
@@ -198,8 +218,7 @@ class Mesh(Holder):
         if about.get("version", 1) < 2:
             migrate_state(self, state, prefix)
         super()._load_from_state_dict(state, prefix, about, *rest)
-        self._find_fans()
-        self._find_winding()
+        self._outdate()
 
 
 def bounding_box(points: Tensor) -> Tensor:

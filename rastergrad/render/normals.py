@@ -57,6 +57,5 @@ def against_their_normals(
     normal_faces: Tensor,  # [F, 3]
 ) -> Tensor:  # [F] bool
     """The faces whose normals point well behind them. Those of foliage often lie nearly flat."""
-    with torch.no_grad():
-        given = ops.unit_vectors(normals).index_select(0, normal_faces[:, 0])
-        return (ops.face_normals(vertices, faces) * given).sum(1) < -0.5
+    given = ops.unit_vectors(normals).index_select(0, normal_faces[:, 0])
+    return (ops.face_normals(vertices, faces) * given).sum(1) < -0.5

@@ -46,7 +46,8 @@ def fish_scan(count: int = 10_000) -> PointCloud:
     mesh, generator = fish(), torch.Generator().manual_seed(0)
     assert mesh.uv is not None
     corners = mesh.vertices[mesh.faces]
-    areas = torch.linalg.cross(*(corners[:, 1:] - corners[:, :1]).unbind(1)).norm(dim=1)
+    a, b, c = corners.unbind(1)
+    areas = torch.linalg.cross(b - a, c - a).norm(dim=1)
     face = areas.multinomial(count, replacement=True, generator=generator)
     weights = F.normalize(torch.empty(count, 3, 1).exponential_(generator=generator), p=1)
     colors = mesh.texture((weights * mesh.uv[mesh.uv_faces][face]).sum(1)[None, None])[0, 0]

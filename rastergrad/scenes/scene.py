@@ -186,7 +186,8 @@ class Scene(nn.Module):
     def _background(self, cameras: Camera, color: Tensor) -> Tensor:
         background = self.background
         if isinstance(background, Environment):
-            background = background(*(rays.to(color.dtype) for rays in cameras.rays()))
+            directions, derivatives = cameras.rays()
+            background = background(directions.to(color.dtype), derivatives.to(color.dtype))
         views, *image = color.shape
         shapes = (), image[-1:], image, (1, *image), (views, *image)
         checks.floating("Scene", "background", background, *shapes)

@@ -1,6 +1,5 @@
 """PyTorch3D's four pinhole and orthographic camera classes."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -13,6 +12,8 @@ from rastergrad.render.camera import rigid_transform
 
 Entries = dict[tuple[int, int], Tensor]
 
+_SHAPES: dict[str, tuple[int | str, ...]] = {"R": ("N", 3, 3), "T": ("N", 3), "K": ("N", 4, 4)}
+
 
 class CamerasBase(nn.Module):
     """Each field is a tensor with a batch of N. A method's keywords stand in for fields."""
@@ -23,23 +24,21 @@ class CamerasBase(nn.Module):
 
     def __init__(self, R: Any, T: Any, device: Device, in_ndc: bool = True, **others: Any) -> None:
         super().__init__()
-        self._in_ndc, where = in_ndc, type(self).__name__
+        self._in_ndc, self._names = in_ndc, ("R", "T", *others)
         given = {
             "R": torch.eye(3, device=device)[None] if R is None else R,
             "T": torch.zeros(1, 3, device=device) if T is None else T,
         }
-        fields = {n: v if v is None else as_floats(v, device) for n, v in (given | others).items()}
-        for name, shape in {"R": ("N", 3, 3), "T": ("N", 3), "K": ("N", 4, 4)}.items():
-            if (field := fields[name]) is not None:
-                checks.shape(where, name, field, shape)
-        count = checks.batch(where, **fields)
+        fields = {name: self._checked(name, v, device) for name, v in (given | others).items()}
+        count = checks.batch(type(self).__name__, **fields)
         for name, field in fields.items():
-            if field is not None and len(field) != count:
-                field = field.expand(count, *field.shape[1:])
-            if isinstance(field, nn.Parameter):
-                self.register_parameter(name, field)
-            else:
-                self.register_buffer(name, field, persistent=False)
+            self._hold(name, field, count)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(self, "_names", ()):
+            self._hold(name, self._checked(name, value, self.device), len(self))
+        else:
+            super().__setattr__(name, value)
 
     @property
     def device(self) -> torch.device:
@@ -148,10 +147,31 @@ class CamerasBase(nn.Module):
         middle = as_floats(size, self.device).reshape(-1, 2).flip(1) / 2
         return middle, middle.amin(1, keepdim=True)
 
+    def _checked(self, name: str, value: Any, device: Device) -> Tensor | None:
+        if value is None and name not in ("R", "T"):
+            return None
+        field = as_floats(value, device)
+        if name in _SHAPES:
+            checks.shape(type(self).__name__, name, field, _SHAPES[name])
+        return field.reshape(-1, 2) if name == "image_size" else field
+
+    def _hold(self, name: str, field: Tensor | None, count: int) -> None:
+        if hasattr(self, name):
+            delattr(self, name)
+        if field is not None and len(field) == 1 != count:
+            field = field.expand(count, *field.shape[1:])
+        if isinstance(field, nn.Parameter):
+            self.register_parameter(name, field)
+        else:
+            self.register_buffer(name, field, persistent=False)
+
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        other, fields = copy.copy(self), self._buffers | self._parameters
-        other._parameters = {}
-        other._buffers = {n: f if f is None else function(f) for n, f in fields.items()}
+        other = type(self).__new__(type(self))
+        nn.Module.__init__(other)
+        vars(other).update(vars(self) | vars(other))  # our plain attributes, and its own tables
+        for name in self._names:
+            field = getattr(self, name)
+            other.register_buffer(name, field if field is None else function(field), False)
         return other
 
 
@@ -227,10 +247,13 @@ class _CalibratedCameras(CamerasBase):
         in_ndc: bool = True,
         image_size: Any = None,
     ) -> None:
-        if image_size is not None:
-            image_size = as_floats(image_size, device).reshape(-1, 2)
         fields = {"focal_length": focal_length, "principal_point": principal_point}
         super().__init__(R, T, device, in_ndc, K=K, image_size=image_size, **fields)
+
+    def get_principal_point(self, **kwargs: Any) -> Tensor:
+        """[N, 2], also when `K` gives it."""
+        matrix = self.get_projection_transform(**kwargs).get_matrix()
+        return matrix[:, 2 if self.perspective else 3, :2]
 
     def _projection(self, kwargs: dict[str, Any]) -> Entries:
         focal, centre = self._fields(kwargs, "focal_length", "principal_point")

@@ -59,6 +59,11 @@ class Pointclouds:
         return len(set(self._counts)) == 1
 
     @property
+    def valid(self) -> Tensor:
+        """[N] bool: which clouds have any points."""
+        return self.num_points_per_cloud() > 0
+
+    @property
     def device(self) -> torch.device:
         return self._fields["points"][0].device if len(self) else torch.device("cpu")
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -87,6 +87,12 @@ class PointsRasterizer(nn.Module):
         self.cameras = cameras
         self.raster_settings = raster_settings or PointsRasterizationSettings()
 
+    def to(self, *target: Any, **options: Any) -> Self:
+        """PyTorch3D's own cameras hold plain attributes, which only their own `to` moves."""
+        if self.cameras is not None:
+            self.cameras = self.cameras.to(*target, **options)
+        return super().to(*target, **options)
+
     def transform(self, point_clouds: Pointclouds, **kwargs: Any) -> Pointclouds:
         """The clouds with x and y in NDC, and z in view space."""
         cameras, eps = kwargs.get("cameras", self.cameras), kwargs.get("eps")
@@ -118,6 +124,10 @@ class PointsRenderer(nn.Module):
     def __init__(self, rasterizer: PointsRasterizer, compositor: nn.Module) -> None:
         super().__init__()
         self.rasterizer, self.compositor = rasterizer, compositor
+
+    def to(self, *target: Any, **options: Any) -> Self:
+        self.rasterizer.to(*target, **options)
+        return super().to(*target, **options)
 
     def forward(self, point_clouds: Pointclouds, **kwargs: Any) -> Tensor:
         settings = kwargs.get("raster_settings", self.rasterizer.raster_settings)

@@ -28,10 +28,20 @@ _MAX_UNSTORED_ROWS = 2**22
 _BUFFER_SUFFIXES = ".bin", ".glbin", ".glbuf"
 # Extensions that are applied, or that do not change the model at rest.
 _UNDERSTOOD = {
-    "EXT_mesh_gpu_instancing", "EXT_texture_webp", "KHR_animation_pointer",
-    "KHR_draco_mesh_compression", "KHR_materials_pbrSpecularGlossiness", "KHR_materials_unlit",
-    "KHR_materials_variants", "KHR_mesh_quantization", "KHR_node_visibility",
-    "KHR_texture_transform", "KHR_xmp", "KHR_xmp_json_ld", "MSFT_lod", "MSFT_texture_dds",
+    "EXT_mesh_gpu_instancing",
+    "EXT_texture_webp",
+    "KHR_animation_pointer",
+    "KHR_draco_mesh_compression",
+    "KHR_materials_pbrSpecularGlossiness",
+    "KHR_materials_unlit",
+    "KHR_materials_variants",
+    "KHR_mesh_quantization",
+    "KHR_node_visibility",
+    "KHR_texture_transform",
+    "KHR_xmp",
+    "KHR_xmp_json_ld",
+    "MSFT_lod",
+    "MSFT_texture_dds",
 }
 # A file that does not require these has the same data in plain form too.
 _ALTERNATIVES = "EXT_meshopt_compression", "KHR_meshopt_compression", "KHR_texture_basisu"
@@ -88,7 +98,9 @@ class Document:
             if name not in _UNDERSTOOD and name != "KHR_lights_punctual":
                 raise ValueError(f"needs the extension {name}; export it without")
         used = self.root.get("extensionsUsed", [])
-        self.references.leave_out(*(str(n) for n in used if n not in (*_UNDERSTOOD, *_ALTERNATIVES)))
+        self.references.leave_out(
+            *(str(n) for n in used if n not in (*_UNDERSTOOD, *_ALTERNATIVES))
+        )
 
     def _find(self, uri: str) -> Path | None:
         """Some writers do not escape a name."""
@@ -198,5 +210,7 @@ def _normalized(accessor: Json, values: np.ndarray) -> np.ndarray:
 
 def _of_width(index: int, values: np.ndarray, widths: Sequence[int]) -> np.ndarray:
     if values.ndim != 2 or values.shape[1] not in widths or not len(values):
-        raise ValueError(f"accessor {index} must have rows of {widths[0]}, got {list(values.shape)}")
+        raise ValueError(
+            f"accessor {index} must have rows of {widths[0]}, got {list(values.shape)}"
+        )
     return values

@@ -26,7 +26,9 @@ def color_texture(document: Document, index: int | None) -> Json:
 
 
 def alpha_mode(document: Document, index: int | None) -> str:
-    mode = "OPAQUE" if index is None else document.item("materials", index).get("alphaMode", "OPAQUE")
+    mode = (
+        "OPAQUE" if index is None else document.item("materials", index).get("alphaMode", "OPAQUE")
+    )
     if mode not in ("OPAQUE", "MASK", "BLEND"):
         raise ValueError(f"material {index} has the unknown alphaMode {mode!r}")
     return str(mode)
@@ -35,7 +37,11 @@ def alpha_mode(document: Document, index: int | None) -> str:
 def read_look(document: Document, index: int, has_uv: bool) -> Look:
     material, mode = document.item("materials", index), alpha_mode(document, index)
     older = material.get("extensions", {}).get(SPECULAR_GLOSSINESS)
-    model, key = (material.get("pbrMetallicRoughness", {}), "baseColor") if older is None else (older, "diffuse")
+    model, key = (
+        (material.get("pbrMetallicRoughness", {}), "baseColor")
+        if older is None
+        else (older, "diffuse")
+    )
     *color, opacity = numbers(f"{key}Factor", model.get(f"{key}Factor", [1] * 4), 4)
     image = _image(document, model.get(f"{key}Texture")) if has_uv else None
     has_alpha = mode != "OPAQUE" and image is not None and split_alpha(image)[1] is not None
@@ -67,7 +73,11 @@ def _image(document: Document, reference: Json | None) -> Tensor | None:
         return None
     texture = document.item("textures", reference["index"])
     extensions = texture.get("extensions", {})
-    for choice in extensions.get("EXT_texture_webp", {}), texture, extensions.get("MSFT_texture_dds", {}):
+    for choice in (
+        extensions.get("EXT_texture_webp", {}),
+        texture,
+        extensions.get("MSFT_texture_dds", {}),
+    ):
         if "source" in choice:
             return document.image(choice["source"])
     document.references.leave_out(f"textures in {', '.join(extensions) or 'no image'}")

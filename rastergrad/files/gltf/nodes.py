@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,20 +25,21 @@ def placed_primitives(document: Document) -> list[Placed]:
     parents = _parents(document)
     worlds = _world_matrices(document, parents)
     joints = cache(partial(_joint_matrices, document, worlds))
-    placed, total = [], 0
+    placed: list[Placed] = []
+    total = 0
     for index in _shown_nodes(document, parents):
         node = document.item("nodes", index)
         if "mesh" not in node:
             continue
         mesh, instances = document.item("meshes", node["mesh"]), _instances(document, node)
-        weights = node.get("weights", mesh.get("weights", []))
-        weights = numbers("a mesh's weights", weights, len(weights))
+        given: Any = node.get("weights", mesh.get("weights", []))
+        weights = numbers("a mesh's weights", given, len(given))
         for primitive in mesh["primitives"]:
             if "POSITION" not in primitive["attributes"]:
                 continue
             # The joints place a skinned mesh, and its own node does not count.
             skin = joints(node["skin"]) if "skin" in node and _is_skinned(primitive) else None
-            total += _size(document, primitive) * (len(instances) + np.count_nonzero(weights))
+            total += _size(document, primitive) * (len(instances) + sum(map(bool, weights)))
             if len(placed) == MAX_PRIMITIVES or total > MAX_ELEMENTS:
                 raise ValueError(
                     f"its scene is past the limit of {MAX_PRIMITIVES} primitives, or of "

@@ -90,7 +90,10 @@ def _decompressed(document: Document, primitive: Json) -> tuple[Arrays, np.ndarr
     if compressed is None:
         return {}, None
     decoded, faces = draco.decode(bytes(document.view(compressed["bufferView"])))
-    if "indices" in primitive and faces.size > document.item("accessors", primitive["indices"])["count"]:
+    if (
+        "indices" in primitive
+        and faces.size > document.item("accessors", primitive["indices"])["count"]
+    ):
         raise ValueError("its Draco data holds more faces than its accessor says")
     by_number = {each["unique_id"]: np.asarray(each["data"]) for each in decoded}
     arrays = {name: by_number[number] for name, number in compressed["attributes"].items()}

@@ -21,7 +21,9 @@ def read(path: Path, references: References) -> Model:
     document = Document(path, references)
     placed = placed_primitives(document)
     modes = {_mode(each) for each in placed}
-    references.leave_out(*(LOOSE_POINTS if m == POINTS else "lines" for m in modes if m < TRIANGLES))
+    references.leave_out(
+        *(LOOSE_POINTS if m == POINTS else "lines" for m in modes if m < TRIANGLES)
+    )
     if not (placed := [each for each in placed if _mode(each) >= TRIANGLES]):
         raise NoFaces
     parts, faces = zip(*(read_primitive(document, each) for each in placed), strict=True)
@@ -38,7 +40,10 @@ def read(path: Path, references: References) -> Model:
         arrays.pop("vertices"),
         np.concatenate(faces) if len(faces) > 1 else faces[0],
         arrays,
-        [Look() if index is None else read_look(document, index, "uv" in arrays) for index in slots],
+        [
+            Look() if index is None else read_look(document, index, "uv" in arrays)
+            for index in slots
+        ],
         owners.repeat([len(part_faces) for part_faces in faces]) if len(slots) > 1 else None,
         # glTF makes faces without normals flat. Version 0.1 wrote none, and meant them smooth.
         smoothing=1 if document.root["asset"].get("generator") == "rastergrad" else FLAT,
@@ -55,7 +60,7 @@ def read_points(path: Path, references: References) -> tuple[np.ndarray, np.ndar
     parts = []
     for each in points or [each for each in placed if _mode(each) >= TRIANGLES]:
         arrays, indices = read_primitive(document, each)
-        part = {name: arrays[name] for name in ("vertices", "colors") if name in arrays}
+        part: Arrays = {name: arrays[name] for name in ("vertices", "colors") if name in arrays}
         if points and (material := each.primitive.get("material")) is not None:
             tint = read_look(document, material, has_uv=False).color
             part["colors"] = part.get("colors", np.ones_like(part["vertices"])) * tint
@@ -77,7 +82,9 @@ def _keep_what_shows(document: Document, part: Arrays, material: int | None) -> 
     if opacities is not None and mode != "OPAQUE" and (opacities < 1).any():
         assert material is not None
         cutoff = document.item("materials", material).get("alphaCutoff", 0.5)
-        part["opacities"] = opacities if mode == "BLEND" else (opacities >= cutoff).astype(np.float32)
+        part["opacities"] = (
+            opacities if mode == "BLEND" else (opacities >= cutoff).astype(np.float32)
+        )
 
 
 def _joined(parts: Sequence[Arrays]) -> Arrays:
@@ -88,7 +95,10 @@ def _joined(parts: Sequence[Arrays]) -> Arrays:
         if some := [part[name] for part in parts if name in part]:
             row = np.full((1, some[0].shape[1]), filler, np.float32)
             joined[name] = np.concatenate(
-                [part[name] if name in part else row.repeat(len(part["vertices"]), 0) for part in parts]
+                [
+                    part[name] if name in part else row.repeat(len(part["vertices"]), 0)
+                    for part in parts
+                ]
             )
     return joined
 

@@ -82,7 +82,11 @@ def encode(mesh: Mesh, path: Path) -> dict[Path, bytes]:
 def _geometry(builder: _Builder, rows: dict[str, np.ndarray], faces: np.ndarray) -> Json:
     used, indices = np.unique(faces, return_inverse=True)
     rows = {name: values[used] for name, values in rows.items()}
-    columns = {"POSITION": rows["vertices"], "NORMAL": rows.get("normals"), "TEXCOORD_0": rows.get("uv")}
+    columns = {
+        "POSITION": rows["vertices"],
+        "NORMAL": rows.get("normals"),
+        "TEXCOORD_0": rows.get("uv"),
+    }
     if "tangents" in rows and rows["tangents"][:, :3].any(1).all():
         along, side = np.split(rows["tangents"], [3], 1)
         along = along / np.linalg.norm(along, axis=1, keepdims=True)

@@ -11,18 +11,16 @@ import torch.distributed as dist
 
 from rastergrad import ops
 from rastergrad.display.progress import Progress, quietly
-from rastergrad.files import mtl
-from rastergrad.files.atomic import check_writable, write_files
 from rastergrad.files.captures import Capture, load_capture
 from rastergrad.files.errors import FileError, PathLike
-from rastergrad.files.meshes import encode_mesh, load_mesh_and_sources
+from rastergrad.files.meshes import load_geometry
 from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
 from rastergrad.fitting.normalized_mesh import NormalizedMesh
 from rastergrad.fitting.ranks import Ranks
 from rastergrad.fitting.texture.agreement import check_agreement
 from rastergrad.fitting.texture.observations import Observations
-from rastergrad.fitting.texture.report import report_page
+from rastergrad.fitting.texture.outputs import check_output, write_fit
 from rastergrad.fitting.texture.results import PhotoResult, TextureFit, measure
 from rastergrad.fitting.texture.solver import Solver
 from rastergrad.fitting.texture.survey import survey
@@ -66,23 +64,16 @@ def fit_texture(
         "fit_texture", device or ("cuda" if torch.cuda.is_available() else "cpu")
     )
     ranks = Ranks(group)
-    outputs = [] if output is None else output_files(Path(output))
+    if output is not None:
+        check_output(Path(output))  # before a large mesh is read
     mesh, capture, sources = _loaded(mesh, capture, masks)
-    check_writable(outputs, [*sources, *capture.files])
+    if output is not None:
+        check_output(Path(output), [*sources, *capture.files])
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         fit = _fit(mesh, capture, size, hold_out, device, ranks, progress or quietly)
-    if outputs and ranks.is_first:
-        model, report = outputs[:2]
-        write_files({report: report_page(fit, model.name), **encode_mesh(model, fit.mesh)})
-    return fit
-
-
-def output_files(output: Path) -> list[Path]:
-    """The model, its report, and whatever else it consists of."""
-    if output.suffix.lower() not in (".glb", ".obj"):
-        raise FileError(output, "a textured mesh is written as .glb or .obj")
-    endings = (".mtl", ".png") if output.suffix.lower() == ".obj" else ()
-    return [output, output.with_suffix(".html"), *(mtl.companion(output, e) for e in endings)]
+    if output is None or not ranks.is_first:
+        return fit
+    return replace(fit, files=write_fit(Path(output), fit))
 
 
 def _check_options(size: int | None, hold_out: int | None) -> None:
@@ -99,7 +90,7 @@ def _loaded(
 ) -> tuple[Mesh, Capture, list[Path]]:
     sources: list[Path] = []
     if not isinstance(mesh, Mesh):
-        mesh, sources = load_mesh_and_sources(mesh)
+        mesh, sources = load_geometry(mesh)
     if mesh.vertices.dim() != 2 or not len(mesh.faces):
         raise ValueError(f"fit_texture: mesh must be one shape with faces, got {mesh.extra_repr()}")
     if not isinstance(capture, Capture):
@@ -154,12 +145,16 @@ def _fit(
 
     home = mesh.vertices.device
     image = srgb_to_linear(solver.texture[..., :3].clamp(min=0)).to(home)
+    normals, normal_faces = mesh.attribute("normals") or (None, None)
     textured = Mesh(
         mesh.vertices.detach(),
         mesh.faces,
         uv=atlas.uv.to(home),
         uv_faces=atlas.faces,
+        normals=normals,
+        normal_faces=normal_faces,
         texture=Texture(image, wrap="border"),
+        smooth=mesh.smooth,
     )
     photos = [results[view] for view in usable]
     fit = TextureFit(textured, photos, capture.skipped | unusable, solver.seen_share, atlas.origin)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -33,11 +34,12 @@ class PhotoResult:
 
 @dataclass(frozen=True)
 class TextureFit:
-    mesh: Mesh  # the given vertices and faces, with UVs and the texture
+    mesh: Mesh  # the given vertices, faces and normals, with UVs and the texture
     photos: Sequence[PhotoResult]
     skipped: dict[str, str]  # why, by the photo's name
     coverage: float  # the share of the surface that was seen; the rest is filled in
     layout: str  # where the UVs came from
+    files: Sequence[Path] = ()  # that were written
 
     def psnr(self, *, held_out: bool) -> float | None:
         """The mean over the photos that were held out, or over those that were fitted."""

@@ -41,7 +41,7 @@ class Unwrapper:
     def __init__(self, geometry: NormalizedMesh, density: Tensor) -> None:
         self.geometry = geometry
         # Files split vertices at their own seams, which must not become ours.
-        self.welded = unique_ids(*geometry.vertices.T)[geometry.faces]  # [F, 3]
+        self.welded = geometry.welded  # [F, 3]
         self.pairs = adjacent_faces(self.welded)
         self.density = _completed(density, self.welded)
         self.area_vectors = geometry.normals * geometry.areas[:, None]  # [F, 3]

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from rastergrad.display.montage import montage
 from rastergrad.display.progress import Progress, quietly
-from rastergrad.files.atomic import write_files
+from rastergrad.files.atomic import check_writable, write_files
 from rastergrad.files.errors import PathLike
 from rastergrad.files.images import encode_image, write_image
 from rastergrad.files.meshes import encode_mesh
 from rastergrad.files.transforms import encode_transforms
-from rastergrad.fitting.texture.fit import fit_texture, output_files
+from rastergrad.fitting.texture.fit import fit_texture
 from rastergrad.fitting.texture.results import TextureFit
 from rastergrad.render.camera import Camera
 from rastergrad.render.lights import AmbientLight, DirectionalLight
@@ -32,6 +32,7 @@ def run_demo(
     if not 32 <= size <= 2048:
         raise ValueError(f"demo: size must be from 32 to 2048, got {size}")
     capture, model, picture = (Path(folder, f"knot{end}") for end in ("-capture", ".glb", ".png"))
+    check_writable([picture, model, capture / "mesh.ply"])
     target = knot(size // 2)
     start = Mesh(target.vertices, target.faces)
     files = _capture_files(target, size, capture, progress)
@@ -39,7 +40,7 @@ def run_demo(
     fit = fit_texture(capture / "mesh.ply", capture, model, hold_out=_HOLD_OUT, progress=progress)
     panels = {"Target": target, "Start": start, "Result": fit.mesh}
     write_image(picture, montage({title: _portrait(mesh, size) for title, mesh in panels.items()}))
-    return fit, [picture, *output_files(model), capture]
+    return fit, [picture, *fit.files, capture]
 
 
 @torch.no_grad()
