@@ -37,6 +37,7 @@ _FILL = 0.92
 _AMBIENT = 0.25
 # This share of a cloud, at each end of each axis, may be left out of the frame as stray.
 _STRAY = 0.002
+_LARGEST_MARKER = 0.01  # the radius of points beside a mesh, over the size of both
 _LOW_COLOR, _HIGH_COLOR = (0.02, 0.06, 0.35), (0.9, 0.5, 0.05)
 
 
@@ -118,7 +119,12 @@ def _load(path: Path, root: PathLike | None) -> tuple[dict[str, Mesh | PointClou
             drawn["mesh"] = make_mesh(read_model(references))
         if not drawn or LOOSE_POINTS in references.left_out:
             references.left_out.pop(LOOSE_POINTS, None)
-            drawn["cloud"] = read_cloud(references)
+            drawn["cloud"] = cloud = read_cloud(references)
+            if "mesh" in drawn:  # a few markers would reach each other, and hide it
+                size = (
+                    bounding_box(torch.cat([cloud.bounds, drawn["mesh"].bounds])).diff(dim=0).norm()
+                )
+                cloud.radii.clamp_(max=_LARGEST_MARKER * float(size))
     return drawn, references.found
 
 

@@ -71,14 +71,16 @@ def _twins(vertices: Tensor, faces: Tensor, parts: np.ndarray | None) -> Tensor:
 def _hard_edges(vertices: Tensor, faces: Tensor, twins: Tensor) -> Fields:
     """The normals [V, 3] that split vertices have at a crease, and zero elsewhere."""
     moved = twins != torch.arange(len(twins))
-    faces = faces_at(faces, moved.index_fill(0, twins[moved], True))
+    involved = moved.index_fill(0, twins[moved], True)
+    faces = faces_at(faces, involved)
     used, faces = faces.unique(return_inverse=True)
     seams, points = twins[used].unique(return_inverse=True)[1], vertices[used]
     wound = consistently_wound(seams[faces], len(used))
     faces = faces.where((wound == seams[faces]).all(1, keepdim=True), faces.flip(1))
     apart = ops.vertex_normals(points, faces).float()
     together = ops.vertex_normals(points.index_put((seams,), points), wound)[seams]
-    hard = ((apart * together).sum(1) < _HARD_EDGE) & apart.any(1)
+    bends = ((apart * together).sum(1) < _HARD_EDGE) & apart.any(1) & involved[used]
+    hard = torch.isin(seams, seams[bends])
     if not hard.any():
         return {}
     return {"normals": torch.zeros(len(twins), 3).index_put_((used[hard],), apart[hard])}

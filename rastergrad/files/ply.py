@@ -5,6 +5,7 @@ and also notices truncation, so the rows are read here, by NumPy.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -61,20 +62,22 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
     body = memoryview(data)[end.end() :]
     if is_text:  # from here on, a binary file of doubles
         text = bytes(body).strip(b" \t\r\n\0\x1a")
-        _check_first_row(text, layout)
+        _check_first_rows(text, layout)
         body = np.fromstring(text, sep=" ").data.cast("B")
     elements = {}
     for name, count, properties in layout:
         least = sum((p.stored_size or p.stored).itemsize for p in properties) * count
         if count < 0 or least > len(body):
             raise ValueError(f"truncated, or a wrong count: it cannot hold {count} {name} rows")
-        elements[name], used = _read_even_rows(body, count, properties) or _read_uneven_rows(
-            body, count, properties, name
-        )
+        rows = _read_even_rows(body, count, properties)
+        elements[name], used = rows or _read_uneven_rows(body, count, properties, name)
         body = body[used:]
     # Binary files may end in a line break, or be padded.
     if len(body) and (is_text or bytes(body).strip(b" \r\n\0")):
-        raise ValueError("holds more than its header declares: a count or a property is missing")
+        cause = "holds more than its header declares"
+        if not is_text and any(0 < count <= len(body) for _, count, _ in layout):
+            raise ValueError(f"{cause}; is a property missing there, or a count too low?")
+        warnings.warn(f"{path}: {cause}, and the rest is left out", stacklevel=2)
     return elements, [
         line[8:].strip() for line in lines if line.startswith(("comment ", "comment\t"))
     ]
@@ -151,14 +154,19 @@ def _read_header(lines: list[list[str]]) -> tuple[bool, list[tuple[str, int, lis
     return encoding == "ascii", [element for element in layout if element[2]]
 
 
-def _check_first_row(text: bytes, layout: list[tuple[str, int, list[_Property]]]) -> None:
+def _check_first_rows(text: bytes, layout: list[tuple[str, int, list[_Property]]]) -> None:
     """An undeclared column would shift every later number."""
-    for name, count, properties in layout[:1]:
-        found = len(re.split(rb"[\r\n]", text[:65536], maxsplit=1)[0].split())
-        if count and found > len(properties) and not any(p.stored_size for p in properties):
+    rows, first = list(filter(bytes.strip, text.splitlines())), 0
+    for name, count, properties in layout if len(rows) >= sum(row[1] for row in layout) else ():
+        words, declared = rows[first].split() if count > 0 else [], 0
+        for each in properties:
+            is_list = each.stored_size is not None and declared < len(words)
+            declared += 1 + (int(float(words[declared])) if is_list else 0)
+        if len(words) > declared:
             raise ValueError(
-                f"a {name} row has {found} columns, and the header declares {len(properties)}"
+                f"a {name} row has {len(words)} columns, and the header declares {declared}"
             )
+        first += count
 
 
 def _read_even_rows(

@@ -11,9 +11,9 @@ from rastergrad.render.mesh import Mesh
 from rastergrad.render.mesh_fields import ATTRIBUTES
 from rastergrad.render.parameters import Fields
 
-# Places are told apart on a grid no coarser than these shares of the model, and of a short edge.
-_SHARE_OF_MODEL, _SHARE_OF_EDGE = 2.0**-18, 2.0**-10
-_SAMPLED_FACES = 4096
+# Places are told apart on a grid no coarser than these shares of the model, and its shortest edge.
+_SHARE_OF_MODEL, _SHARE_OF_EDGE = 2.0**-16, 2.0**-8
+_SAMPLED_FACES = 2**14
 # Attributes that differ by less than this are equal.
 _ATTRIBUTE_STEP = 2.0**-16
 _HASH_FACTOR = 0x2545F4914F6CDD1D
@@ -50,10 +50,11 @@ def places(vertices: Tensor, faces: Tensor, chosen: Tensor | slice = slice(None)
     corners = points[faces[:: len(faces) // _SAMPLED_FACES + 1]].cpu().double().nan_to_num(0, 0, 0)
     edges = (corners - corners.roll(1, 1)).norm(dim=2)
     size = float((corners.amax((0, 1)) - corners.amin((0, 1))).norm()) if len(faces) else 0.0
-    edges = edges[edges > 2.0**-22 * size]  # not those that only rounding keeps open
+    # Not those that only rounding keeps open, as at the poles of a globe.
+    edges = edges[edges > _SHARE_OF_MODEL * edges.amax(1, keepdim=True)]
     if not len(edges):
         return points[chosen].cpu().double().view(torch.int64)
-    step = min(_SHARE_OF_MODEL * size, _SHARE_OF_EDGE * float(edges.quantile(0.1)))
+    step = min(_SHARE_OF_MODEL * size, _SHARE_OF_EDGE * float(edges.min()))
     return _on_grid(points[chosen], 2.0 ** math.floor(math.log2(step)))
 
 

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from model_files import write
 from synthetic import TRUTH, cameras, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
@@ -47,12 +48,15 @@ class Page(HTMLParser):
 @pytest.mark.parametrize("output", ["new/out.glb", "new/out.obj"])
 def test_writes_a_model_and_a_report(folder, capsys, output):
     (folder / "images/06.png").unlink()
+    other = write(folder / "new/out.html", "<title>another model</title>")
     assert main(["fit-texture", "mesh.ply", ".", "-o", output, "--hold-out", "6"]) == 0
+    assert other.read_text() == "<title>another model</title>"
     out, err = capsys.readouterr()
     assert "Held-out photos (1)" in out
+    assert "out-2.html" in out
     assert "warning: 06.png is skipped" in err
     assert psnr(rg.load_mesh(output), TRUTH) > 25
-    page = Page(folder / "new/out.html")
+    page = Page(folder / "new/out-2.html")
     assert len(page.sources) == 7
     assert all(source.startswith("data:image/") for source in page.sources)
     assert not page.tags & {"b", "script", "link"}

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from model_files import QUAD, QUAD_FACES, Gltf
 from PIL import Image
 
 import rastergrad
@@ -91,3 +93,16 @@ def test_a_missing_or_empty_model_gets_one_line(tmp_path, capsys):
     empty, missing = capsys.readouterr().err.splitlines()
     assert "empty.ply: " in empty
     assert "missing.ply: No such file" in missing
+
+
+def test_points_are_drawn_beside_faces(tmp_path, capsys):
+    gltf, spread = Gltf(), np.random.default_rng(0).random((2000, 3))
+    attributes = {"POSITION": gltf.data(spread + 1), "COLOR_0": gltf.data([[1, 0, 0]] * 2000)}
+    primitives = [
+        {"attributes": attributes, "mode": 0},
+        gltf.primitive(QUAD, QUAD_FACES, COLOR_0=[[0, 0, 1]] * 4),
+    ]
+    assert render(gltf.write(tmp_path, primitives), tmp_path / "out.png") == 0
+    red, _, blue = rastergrad.read_image(tmp_path / "out.png").unbind(-1)
+    assert (red - blue).max() > 0.5 < (blue - red).max()
+    assert "warning" not in capsys.readouterr().err

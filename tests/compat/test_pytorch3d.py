@@ -203,3 +203,38 @@ def test_bad_arguments():
         ours.alpha_composite(torch.zeros(1, 1, 2, 2).long(), torch.ones(1, 1, 2, 2), points)
     with pytest.raises(ValueError, match=r"must lie in \[-1, 5\), got 5"):
         ours.alpha_composite(torch.full((1, 1, 2, 2), 5), torch.ones(1, 1, 2, 2), points[0].T)
+
+
+def test_a_cameras_fields_take_what_its_constructor_takes():
+    R, T = ours.look_at_view_transform(3.0, 0, [0, 90])
+    changes = {"focal_length": 2.0, "principal_point": ((0.1, 0.2),), "image_size": (4, 6)}
+    cameras, expected = (
+        ours.PerspectiveCameras(R=R, T=T),
+        ours.PerspectiveCameras(R=R, T=T, **changes),
+    )
+    for name, value in changes.items():
+        setattr(cameras, name, value)
+    torch.testing.assert_close(dict(cameras[1].named_buffers()), dict(expected[1].named_buffers()))
+    with pytest.raises(ValueError, match=r"T must be \[N, 3\]"):
+        cameras.T = torch.zeros(3)
+
+
+@pytest.mark.parametrize("kind", [ours.PerspectiveCameras, ours.OrthographicCameras])
+def test_the_principal_point(kind):
+    assert kind(principal_point=((0.25, -0.5),)).get_principal_point().tolist() == [[0.25, -0.5]]
+
+
+def test_clouds_are_valid_if_they_have_points():
+    assert ours.Pointclouds([torch.rand(2, 3), torch.rand(0, 3)]).valid.tolist() == [True, False]
+
+
+def test_moving_a_renderer_moves_cameras_that_hold_plain_attributes():
+    class TheirCameras(torch.nn.Module):
+        R = torch.eye(3)
+
+        def to(self, device):
+            self.R = self.R.to(device)
+            return self
+
+    renderer = ours.PointsRenderer(ours.PointsRasterizer(TheirCameras()), ours.AlphaCompositor())
+    assert renderer.to("meta").rasterizer.cameras.R.is_meta

@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,13 +17,16 @@ POINT = torch.tensor([[0.3, -0.2, 2.0]])
 OPENGL_POSE = np.diag([1.0, -1, -1, 1]).tolist()  # of an OpenCV camera at the origin
 
 
-def colmap_text(folder, camera="PINHOLE 40 30 50 50 20 15", names=("a.png",), size=(30, 40)):
-    (folder / "sparse/0").mkdir(parents=True)
-    (folder / "sparse/0/cameras.txt").write_text(f"\ufeff# cameras\r\n1 {camera}\r\n", "utf-8")
+def colmap_text(
+    folder, camera="PINHOLE 40 30 50 50 20 15", names=("a.png",), size=(30, 40), model="sparse/0"
+):
+    (folder / model).mkdir(parents=True)
+    (folder / model / "cameras.txt").write_text(f"\ufeff# cameras\r\n1 {camera}\r\n", "utf-8")
     lines = [
         f"{k} 1 0 0 0 0 0 0 1 {name}\n" + "1.5 2.5 -1 " * 4 * k for k, name in enumerate(names)
     ]
-    (folder / "sparse/0/images.txt").write_text("\n".join(lines))
+    (folder / model / "images.txt").write_text("\n".join(lines))
+    (folder / model / "points3D.txt").write_text("# points\n7 1 2 3 255 0 0 0.5 1 0\n")
     for name in names:
         rg.write_image(folder / "images" / name, torch.full((*size, 3), 0.5))
     return folder
@@ -74,12 +78,13 @@ def test_photos_larger_than_their_camera(tmp_path):
     assert capture.views[0].project(POINT)[0].tolist() == pytest.approx([82.5, 30])
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
 @pytest.mark.parametrize(("camera", "size"), [("40 30", (30, 40)), ("30 40", (40, 30))])
-def test_exif_rotation_applies_only_if_the_camera_has_it(tmp_path, camera, size):
-    colmap_text(tmp_path, f"SIMPLE_PINHOLE {camera} 50 20 15", ["a.jpg"])
+def test_exif_rotation_applies_only_if_the_camera_has_it(tmp_path, camera, size, name):
+    colmap_text(tmp_path, f"SIMPLE_PINHOLE {camera} 50 20 15", [name])
     pixels, exif = np.zeros((30, 40, 3), np.uint8), Image.Exif()
     pixels[:10, :10], exif[0x0112] = 255, 6
-    Image.fromarray(pixels).save(tmp_path / "images/a.jpg", exif=exif)
+    Image.fromarray(pixels).save(tmp_path / "images" / name, exif=exif)
     (photo,) = rg.load_capture(tmp_path).photos()
     assert photo.shape[:2] == size
     assert photo[2, 2 if size == (30, 40) else -3, 0] > 0.9
@@ -163,6 +168,10 @@ IMAGE = struct.pack("<I7dI", 1, 1, 0, 0, 0, 0, 0, 0, 1) + b"a.png\0"
         ({"cameras.txt": b"1 PINHOLE 40 30 50", "images.txt": b""}, "cameras.txt: .*4 parameters"),
         ({"cameras.txt": b"", "images.txt": b"1 1 0 0 0 0 0 0 7 a"}, "images.txt: .*camera 7"),
         ({"cameras.txt": b"1 EQUIRECTANGULAR 4 2 4 2", "images.txt": b""}, "not supported"),
+        ({"model.nvm": b"NVM_V3\n\n1\n"}, "is a VisualSFM NVM file"),
+        ({"reconstruction.json": b'[{"cameras": {}, "shots": {}}]'}, "is an OpenSfM"),
+        ({"trajectory.json": b'{"class_name": "PinholeCameraTrajectory"}'}, "is an Open3D"),
+        ({"trajectory.log": b"0 0 1\n" + b"1 0 0 0\n" * 4}, "is an Open3D"),
     ],
 )
 def test_bad_capture_names_the_file_and_the_cause(tmp_path, files, message):
@@ -170,6 +179,9 @@ def test_bad_capture_names_the_file_and_the_cause(tmp_path, files, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(rg.FileError, match=message):
         rg.load_capture(tmp_path)
+    if len(files) == 1:
+        with pytest.raises(rg.FileError, match=message):
+            rg.load_capture(tmp_path / name)
 
 
 def test_a_batch_is_scaled_down_but_never_up_and_follows_the_geometry():
@@ -183,3 +195,100 @@ def test_a_batch_is_scaled_down_but_never_up_and_follows_the_geometry():
     torch.testing.assert_close(photos, torch.full((2, 5, 10, 3), 0.25))
     torch.testing.assert_close(masks.mean((1, 2, 3)), torch.tensor([1.0, 0.0]))
     assert capture.batch(1000, like=photos)[0].size == (20, 40)
+
+
+def test_the_largest_of_several_models(tmp_path):
+    colmap_text(tmp_path, names=["a.png", "z.png"])
+    colmap_text(tmp_path, names=["a.png", "b.png", "c.png"], model="sparse/1")
+    for path in tmp_path, tmp_path / "sparse":
+        with pytest.warns(UserWarning, match="1 photos are only in the others"):
+            assert len(rg.load_capture(path).views) == 3
+    for path in "sparse/0", "sparse/0/cameras.txt":
+        assert len(rg.load_capture(tmp_path / path).views) == 2
+
+
+@pytest.mark.parametrize("path", ["", "colmap", "colmap/sparse/0"])
+def test_nerfstudios_model_finds_its_photos(tmp_path, path):
+    capture = rg.load_capture(colmap_text(tmp_path, model="colmap/sparse/0") / path)
+    assert capture.views[0].photo == tmp_path / "images/a.png"
+    assert capture.points.positions.tolist() == [[1, 2, 3]]
+    assert capture.points.features[0].tolist() == pytest.approx([1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_stated"),
+    [
+        ([[0, 1, 0], [1, 0, 0], [0, 0, -1]], False),
+        ([[1, 0, 0], [0, 0, 1], [0, -1, 0]], True),
+        ([[1, 0, 0], [0, 1, 0], [0, 0, 1]], False),
+    ],
+)
+def test_points_are_in_the_world_of_nerfstudios_cameras(tmp_path, rows, is_stated):
+    matrix = np.eye(4)
+    matrix[:3, :3] = rows
+    colmap_text(tmp_path, model="colmap/sparse/0")
+    frame = {"file_path": "images/a.png", "transform_matrix": (matrix @ OPENGL_POSE).tolist()}
+    stated = {"applied_transform": matrix[:3].tolist()} if is_stated else {}
+    capture = rg.load_capture(transforms(tmp_path, frame, fl_x=50, **stated))
+    assert capture.points.positions.tolist() == [(matrix[:3, :3] @ [1, 2, 3]).tolist()]
+    found = capture.world_from_original
+    assert (np.eye(4) if found is None else found).tolist() == matrix.tolist()
+
+
+def test_binary_points_are_colmaps(tmp_path):
+    pycolmap = pytest.importorskip("pycolmap")
+    model = pycolmap.synthesize_dataset(pycolmap.SyntheticDatasetOptions(num_points3D=9))
+    model.write_binary(tmp_path)
+    for image in list(model.images.values())[:1]:
+        rg.write_image(
+            tmp_path / image.name, torch.zeros(image.camera.height // 16, image.camera.width // 16)
+        )
+    with pytest.warns(UserWarning, match="is skipped"):
+        found = rg.load_capture(tmp_path).points.positions
+    expected = sorted(point.xyz.tolist() for point in model.points3D.values())
+    np.testing.assert_allclose(sorted(found.tolist()), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("poses", ["", "transforms.json"])
+@pytest.mark.parametrize("mask", ["masks/a.png", "named/x.png", "images/dynamic_mask_a.png"])
+def test_a_folders_masks_are_used_whichever_file_gives_the_poses(tmp_path, mask, poses):
+    usable = (torch.arange(40) < 10).float().expand(30, 40)
+    rg.write_image(tmp_path / mask, 1 - usable if "dynamic" in mask else usable)
+    frame = {"file_path": "images/a.png"} | ({"mask_path": mask} if "named" in mask else {})
+    capture = rg.load_capture(transforms(colmap_text(tmp_path), frame, fl_x=50) / poses)
+    assert torch.equal(capture.photos()[0, ..., 3], usable)
+    assert tmp_path / mask in capture.files
+
+
+@pytest.mark.parametrize("camera", ["PINHOLE 16 16 9 9 8 8", "SIMPLE_RADIAL 16 16 9 8 8 0.2"])
+@pytest.mark.parametrize("side", [4, 16])
+def test_a_white_object_on_clear_black_is_white_at_its_rim(tmp_path, camera, side):
+    colmap_text(tmp_path, camera)
+    rg.write_image(
+        tmp_path / "images/a.png", (torch.arange(16) < 6).float()[:, None].expand(16, 16, 4)
+    )
+    photo = rg.load_capture(tmp_path).views[0].read((side, side))
+    assert photo[photo[..., 3] > 0.05][:, :3].min() > 0.99
+    assert photo[..., 3].mean() == pytest.approx(6 / 16, abs=0.11)
+
+
+def test_instant_ngps_other_settings(tmp_path):
+    colmap_text(tmp_path, model="unused")
+    frame = {"file_path": "images/a.png"}
+    with pytest.raises(rg.FileError, match="'latlong' is not supported"):
+        rg.load_capture(transforms(tmp_path, frame, fl_x=50, latlong=True))
+    with pytest.warns(UserWarning, match="without rolling_shutter"):
+        capture = rg.load_capture(transforms(tmp_path, frame, x_fov=90, rolling_shutter=[0, 0, 1]))
+    assert capture.cameras.focal[0].tolist() == pytest.approx([20, 20])
+
+
+def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
+    rg.write_image(tmp_path / "train/0.png", torch.zeros(3, 4))
+    for number in range(1, 20):
+        (tmp_path / f"train/{number}.png").hardlink_to(tmp_path / "train/0.png")
+    frames = [{"file_path": f"train/{k}", "transform_matrix": OPENGL_POSE} for k in range(20)]
+    (tmp_path / "transforms.json").write_text(json.dumps({"fl_x": 5, "frames": frames}))
+    listed, iterdir = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: listed.append(folder) or iterdir(folder))
+    assert len(rg.load_capture(tmp_path).views) == 20
+    assert listed.count(tmp_path / "train") == 1

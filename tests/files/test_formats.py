@@ -10,6 +10,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from model_files import write
 from PIL import Image
 
 import rastergrad as rg
@@ -34,12 +35,6 @@ def eight_bit_texture(*shape):
     return rg.srgb_to_linear(torch.randint(256, shape) / 255)
 
 
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
 def gltf(**changes):
     """A triangle whose UVs are its x and y."""
     data = struct.pack("<15f", 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 1)
@@ -60,7 +55,7 @@ def gltf(**changes):
 
 
 def test_importing_loads_no_file_library():
-    libraries = {"PIL", "imageio", "OpenImageIO", "mapbox_earcut"}
+    libraries = {"DracoPy", "PIL", "imageio", "OpenImageIO", "mapbox_earcut"}
     code = f"import sys, rastergrad; print({libraries} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
@@ -249,9 +244,9 @@ BAD_MESHES = {
     "count.gltf": (gltf().replace('"count": 3', '"count": 3000000'), "cannot hold"),
     "cycle.gltf": (gltf(nodes=[{"children": [0]}]), "own ancestor"),
     "index.gltf": (gltf(nodes=[{"mesh": -1}]), "out of range"),
-    "draco.gltf": (gltf(extensionsRequired=["KHR_draco_mesh_compression"]), "draco"),
+    "ktx.gltf": (gltf(extensionsRequired=["KHR_texture_basisu"]), "basisu"),
     "web.gltf": (gltf(buffers=[{"uri": "https://example.invalid/a.bin"}]), "model's folder"),
-    "a.stl": ("solid", "meshes are read from"),
+    "a.fbx": ("Kaydara", "models are read from"),
 }
 
 
@@ -271,7 +266,7 @@ def test_a_model_reaches_only_images_and_buffers_in_its_folder(tmp_path):
         with pytest.warns(UserWarning, match="not in the model's folder"):
             assert rg.load_mesh(model).texture.image.shape == (1, 1, 3)
     write(tmp_path / "model/a.mtl", "newmtl m\nmap_Kd notes.txt")
-    with pytest.raises(rg.FileError, match=r"notes\.txt: not a PNG"):
+    with pytest.raises(rg.FileError, match=r"notes\.txt: not an image"):
         rg.load_mesh(model)
     with pytest.raises(rg.FileError, match=r"not a \.bin file"):
         rg.load_mesh(write(tmp_path / "model/a.gltf", gltf(buffers=[{"uri": "notes.txt"}])))

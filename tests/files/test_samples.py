@@ -5,16 +5,16 @@ import torch
 
 import rastergrad as rg
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is not in the model's folder")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is left out|is read without|not defined)")
 
-# file: vertices, triangles, UVs (None if not stated), materials, materials with a texture
+# file: welded vertices, triangles, UVs (None if not stated), materials, textured ones
 MESHES = {
     "captures/banana/mesh.ply": (12355, 23999, None, 1, 0),
     "captures/buddha/mesh.ply": (15121, 30000, None, 1, 0),
     "meshes/spot/spot_triangulated.obj": (2930, 5856, 3225, 1, 1),
     "meshes/spot/spot_quadrangulated.obj": (2930, 5856, 3225, 1, 0),
-    "meshes/CesiumMilkTruck.glb": (3564, 3624, None, 4, 2),
-    "meshes/OrientationTest.glb": (1048, 524, None, 7, 0),
+    "meshes/CesiumMilkTruck.glb": (1840, 3624, None, 4, 2),
+    "meshes/OrientationTest.glb": (288, 524, None, 7, 0),
     "meshes/TextureSettingsTest/TextureSettingsTest.gltf": (144, 72, None, 10, 9),
     "meshes/TextureTransformTest/TextureTransformTest.gltf": (48, 24, None, 9, 9),
     "meshes/bunny.obj": (3301, 6598, None, 1, 0),
@@ -23,22 +23,22 @@ MESHES = {
     "formats/obj/cornell_box.obj": (76, 36, None, 4, 0),
     "formats/obj/negative_indices.obj": (8, 12, 14, 1, 0),
     "formats/obj/polygonfaces.obj": (5, 3, None, 1, 0),
-    "formats/obj/wallhole.obj": (92, 66, 92, 1, 0),
+    "formats/obj/wallhole.obj": (35, 66, 92, 1, 0),
     "formats/obj/cube_mtllib_after_g.obj": (8, 12, None, 1, 0),
     "formats/obj/cube-vertexcol.obj": (8, 12, None, 3, 0),
     "formats/obj/mtl filename with whitespace issue46.obj": (8, 12, None, 1, 0),
     "formats/obj/texture-options-issue-85.obj": (3, 1, None, 1, 0),
     "formats/fuze/fuze.ply": (502, 1000, None, 1, 1),
-    "formats/ply/cube_blender_uv.ply": (24, 12, 24, 1, 0),
-    "formats/ply/cube_blender_uv_meshlab.ply": (24, 12, 24, 1, 0),
+    "formats/ply/cube_blender_uv.ply": (8, 12, 24, 1, 0),
+    "formats/ply/cube_blender_uv_meshlab.ply": (8, 12, 24, 1, 0),
     "formats/ply/metadata.ply": (4, 2, None, 1, 0),
     "formats/ply/platonic_shelf_big_endian.ply": (50, 80, None, 1, 0),
     "formats/ply/platonic_shelf_ascii.ply": (50, 80, None, 1, 0),
     "formats/ply/float-color.ply": (3, 1, None, 1, 0),
-    "formats/gltf/BoxInterleaved.glb": (24, 12, None, 1, 0),
+    "formats/gltf/BoxInterleaved.glb": (8, 12, None, 1, 0),
     "formats/gltf/SimpleSparseAccessor.gltf": (14, 12, None, 1, 0),
     "formats/gltf/TriangleWithoutIndices.gltf": (3, 1, None, 1, 0),
-    "formats/gltf/Box With Spaces/Box With Spaces.gltf": (24, 12, None, 1, 1),
+    "formats/gltf/Box With Spaces/Box With Spaces.gltf": (8, 12, None, 1, 1),
     "formats/gltf/Mesh_PrimitiveMode_04.gltf": (4, 2, None, 1, 0),
 }
 
@@ -186,3 +186,24 @@ def test_captures(data, source, name, count, point, pixel):
     assert capture.views[0].project(torch.tensor([point]))[0].tolist() == pytest.approx(
         pixel, abs=1e-3
     )
+
+
+@pytest.mark.parametrize("source", ["", "transforms.json"])
+def test_sparse_points(data, source):
+    capture = rg.load_capture(data / "captures/banana" / source)
+    points, view = capture.points, capture.views[0]
+    assert points.positions.shape == (3436, 3)
+    column, row = view.project(points.positions).long().T
+    inside = (column >= 0) & (column < 1128) & (row >= 0) & (row < 750)
+    seen = rg.read_image(view.photo)[row[inside], column[inside]]
+    assert (seen - rg.linear_to_srgb(points.features[inside])).abs().median() < 0.08
+    assert rg.load_capture(data / "captures/buddha" / source).points is None
+
+
+def test_a_draco_bottle_is_the_plain_one(data):
+    pytest.importorskip("DracoPy")
+    plain, packed = (rg.load_mesh(data / f"models/WaterBottle{n}.glb") for n in ("512", ".draco"))
+    assert len(plain.faces) == len(packed.faces) == 4510
+    camera = rg.Camera.orbit(plain.bounds, 1, size=(64, 64))
+    first, second = (rg.Scene(it=m).render(camera, normals=True).normals for m in (plain, packed))
+    assert (first - second).abs().mean() < 2e-3

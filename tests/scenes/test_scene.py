@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import quad, relative_error
+from model_files import CUBE, CUBE_FACES, mesh_of
 
 import rastergrad as rg
 from rastergrad import Camera, Material, Mesh, PointCloud, Pose, Scene, Texture
@@ -326,3 +327,29 @@ def test_lights_and_background_can_be_assigned_and_follow_the_objects():
     assert (middle(color), color[0, 0, 0].tolist()) == ([0.5] * 3, [0.25, 0, 0])
     elsewhere = Scene(wall=scene.wall.to("meta"), lights=scene.lights, background=0.5)
     assert {parameter.device.type for parameter in elsewhere.parameters()} == {"meta"}
+
+
+@pytest.mark.parametrize("scale", [1.0, -1.0])
+@pytest.mark.parametrize("neighbour", [False, True])
+def test_a_mirror_still_shows_the_outside_of_a_one_sided_model(device, scale, neighbour):
+    paint = Material(torch.rand(2, 2, 1), double_sided=False)
+    cube = mesh_of(CUBE, CUBE_FACES, uv=torch.rand(8, 2), materials=[paint])
+    scene = Scene(cube=cube, **({"far": wall(-3, (1,))} if neighbour else {})).to(device)
+    scene.poses.cube.scale = torch.tensor(scale)
+    views, lenses = torch.eye(4).repeat(2, 4, 1, 1)
+    views[:, 2, 3], lenses[:, 2:, 2:] = -5, torch.tensor([[-1.02, -0.202], [-1, 0]])
+    views[1::2, 0, 0], lenses[2:, 1, 1] = -1, -1
+    depth = scene.render(Camera.from_opengl(views, lenses, (5, 5))).depth
+    assert depth[:, 2, 2].tolist() == pytest.approx([4] * 4, abs=1e-4)
+
+
+def test_map_coordinates_as_python_numbers():
+    def picture(x, y, z):
+        scene = Scene(lights=[rg.PointLight((x + 1, y + 0.5, z + 2), 3.0)])
+        scene.add("ball", rg.sphere(1), Pose(translation=(x, y, z)))
+        return scene.render(Camera.look_at((x, y, z + 5), (x, y, z), size=(16, 16))).color
+
+    torch.testing.assert_close(
+        picture(431207.37, 5318944.22, 312), picture(0, 0, 0), atol=1e-4, rtol=0
+    )
+    assert Camera.look_at((0, 0, 9e4), size=(1, 1)).focal.dtype == torch.float32

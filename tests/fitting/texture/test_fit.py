@@ -248,3 +248,14 @@ def test_bad_options(shoot, option, message):
 def test_real_captures(data, name, least):
     folder = data / "captures" / name
     assert rg.fit_texture(folder / "mesh.ply", folder, hold_out=4).psnr(held_out=True) > least
+
+
+def test_mixed_winding_changes_nothing(shoot):
+    clean = sphere()
+    faces = clean.faces.flip(1).where(torch.rand(len(clean.faces), 1) < 1 / 3, clean.faces)
+    mixed = rg.Mesh(clean.vertices, faces, normals=clean.vertices)
+    first, second = (fit(mesh, *shoot, size=64).mesh for mesh in (clean, mixed))
+    assert psnr(second, TRUTH) == pytest.approx(psnr(first, TRUTH), abs=0.3)
+    torch.testing.assert_close(
+        second.normals[second.normal_faces], clean.vertices[faces], atol=0.1, rtol=0
+    )
