@@ -14,6 +14,7 @@ from rastergrad.render.srgb import srgb_to_linear
 
 WHITE = 1.0, 1.0, 1.0
 LOOSE_POINTS = "points (load_points reads them)"
+LARGEST = 3e38  # that float32 holds
 FLAT = 0  # the smoothing group of faces that are in none
 # float32 will do if it moves no point by more than this share of the model's size.
 _ROUNDING_ALLOWED = 1e-5

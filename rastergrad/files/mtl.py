@@ -1,6 +1,5 @@
 """Reading the materials of OBJ files."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rastergrad.files.model import WHITE, Look
+from rastergrad.files.model import LARGEST, WHITE, Look
 from rastergrad.files.references import References
 from rastergrad.ops.sampling.sampler import Wrap
 
@@ -115,7 +114,7 @@ def read_look(definition: Definition, references: References, has_uv: bool) -> L
             values = [float(word) for word in text.partition("#")[0].removeprefix("-halo").split()]
         except ValueError:
             values = []
-        if len(values) in (1, count, count + 1) and all(map(math.isfinite, values)):
+        if len(values) in (1, count, count + 1) and all(abs(value) < LARGEST for value in values):
             return (values * count)[:count]
         label = keyword.capitalize() if keyword != "d" else keyword
         references.warn(f"{label} {text!r} of {definition.name!r} is malformed, and is left out")

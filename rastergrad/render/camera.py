@@ -372,7 +372,7 @@ def _perpendicular(axis: Tensor, other: Tensor) -> Tensor:
     """Unit vectors [..., 3] along `axis` × `other`; if those are parallel, any across `axis`."""
     axis, other = torch.broadcast_tensors(axis, F.normalize(other, dim=-1))
     across = torch.linalg.cross(axis, other)
-    spare = F.one_hot(axis.abs().argmin(-1), 3).to(axis.dtype)
+    spare = (torch.arange(3, device=axis.device) == axis.abs().argmin(-1, keepdim=True)).to(axis)
     spare = spare - (spare * axis).sum(-1, keepdim=True) * axis
     return F.normalize(across.where(across.norm(dim=-1, keepdim=True) > 1e-6, spare), dim=-1)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
-from rastergrad.render.parameters import Fields
+from rastergrad.render.parameters import Fields, on_device
 from rastergrad.render.texture import Material, Materials, Texture, as_texture
 
 DEFAULT_GREY = 0.6
@@ -118,7 +118,7 @@ def _check_materials(new: Fields, old: Fields, given: Fields) -> None:
     if texture is not None and given.get("materials") is not None:
         raise ValueError("Mesh: give texture or materials, got both")
     if texture is not None:
-        texture = as_texture("Mesh", "texture", texture).to(device)
+        texture = on_device(as_texture("Mesh", "texture", texture), device)
     elif "texture" in given and given.get("materials") is None:
         texture = _blank(colors, device)
     if new["materials"] is None:
@@ -128,7 +128,7 @@ def _check_materials(new: Fields, old: Fields, given: Fields) -> None:
         others["texture"] = _blank(colors, device)
         new["materials"] = [Material(**others)]
     if new["materials"] is not old["materials"]:
-        new["materials"] = Materials(new["materials"]).to(device)
+        new["materials"] = on_device(Materials(new["materials"]), device)
     materials = new["materials"]
     textures = [material.texture for material in materials]
     if texture is not None:
@@ -151,8 +151,9 @@ def _check_materials(new: Fields, old: Fields, given: Fields) -> None:
 
 def _blank(colors: Tensor | None, device: torch.device) -> Texture:
     if colors is None:
-        return Blank.constant([DEFAULT_GREY] * 3).to(device)
-    return Blank.constant([1.0] * colors.shape[1]).to(device).requires_grad_(False)
+        return Blank(torch.full((1, 1, 3), DEFAULT_GREY, dtype=torch.float32, device=device))
+    white = torch.ones(1, 1, colors.shape[1], dtype=torch.float32, device=device)
+    return Blank(white).requires_grad_(False)
 
 
 def _outdated_blank(old: Fields, colors: Tensor | None) -> bool:

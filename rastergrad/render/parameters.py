@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from itertools import chain
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from rastergrad.ops.runtime.schedules import is_transformed
 
 Fields = dict[str, Any]
+M = TypeVar("M", bound=nn.Module)
 
 # From here on, float32 rounds a coordinate in metres by a millimetre.
 _FAR_FROM_ORIGIN = 2.0**14
@@ -31,6 +32,14 @@ def as_position(values: Tensor | Sequence[float]) -> Tensor:
         return values
     exact = torch.tensor(values, dtype=torch.float64)
     return exact if (exact.abs() >= _FAR_FROM_ORIGIN).any() else exact.float()
+
+
+def on_device(module: M, device: torch.device | None) -> M:
+    """`Module.to`, but only if need be: under `torch.func` it would spoil the parameters."""
+    tensors = chain(module.parameters(), module.buffers())
+    if device is None or all(tensor.device == device for tensor in tensors):
+        return module
+    return module.to(device)
 
 
 def hold(module: nn.Module, name: str, tensor: Tensor | None, *, trainable: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.sampling.sampler import Filter, Wrap
-from rastergrad.render.parameters import Fields, Holder, as_floats, check_users
+from rastergrad.render.parameters import Fields, Holder, as_floats, check_users, on_device
 
 
 class Texture(Holder):
@@ -149,13 +149,13 @@ class Material(Holder):
     def _checked(self, fields: Fields) -> Fields:
         if "texture" in fields:
             texture = as_texture("Material", "texture", fields["texture"])
-            fields["texture"] = texture.to(getattr(self, "texture", texture).image.device)
+            fields["texture"] = on_device(texture, getattr(self, "texture", texture).image.device)
         device = (fields.get("texture") or self.texture).image.device
         if fields.get("opacity") is not None:
             opacity = as_texture("Material", "opacity", fields["opacity"])
             if opacity.channels != 1:
                 raise ValueError(f"Material: opacity must have 1 channel, got {opacity.channels}")
-            fields["opacity"] = opacity.to(device)
+            fields["opacity"] = on_device(opacity, device)
         for name in "specular", "shininess":
             if name in fields:
                 value = checks.geometry("Material", name, as_floats(fields[name]), ())

@@ -14,7 +14,7 @@ from rastergrad.render.lights import Color, Shader, Surface
 from rastergrad.render.merged_cloud import MergedCloud
 from rastergrad.render.merged_mesh import MergedMesh
 from rastergrad.render.mesh import Mesh, bounding_box
-from rastergrad.render.parameters import as_floats, hold
+from rastergrad.render.parameters import as_floats, hold, on_device
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.pose import Pose, placed
 from rastergrad.render.rendering import Rendering, finished
@@ -54,20 +54,20 @@ class Scene(nn.Module):
         if name not in self.poses and (hasattr(self, name) or hasattr(self.poses, name)):
             raise ValueError(f"Scene: an object's name must be a free attribute, got {name!r}")
         if not self.poses:
-            self.to(_points_of(thing).device)
+            on_device(self, _points_of(thing).device)
         self.add_module(name, thing)
         if pose is not None or name not in self.poses:
-            self.poses[name] = (pose or Pose()).to(_points_of(thing).device)
+            self.poses[name] = on_device(pose or Pose(), _points_of(thing).device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Mesh | PointCloud):
             self.add(name, value)
         elif name == "lights":
-            super().__setattr__(name, nn.ModuleList(value).to(self._device))
+            super().__setattr__(name, on_device(nn.ModuleList(value), self._device))
         elif name == "background" and isinstance(value, Environment):
             if hasattr(self, name):
                 delattr(self, name)
-            super().__setattr__(name, value.to(self._device))
+            super().__setattr__(name, on_device(value, self._device))
         elif name == "background":
             color = None if value is None else as_floats(value).to(self._device)
             if color is not None:

@@ -39,6 +39,18 @@ def test_traced_tensors_are_kept(function):
         torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, jacobian @ values[1])
 
 
+def test_a_scene_built_under_a_transform_leaves_its_parts_alone():
+    light, material = rg.AmbientLight(), rg.Material(torch.rand(1, 1, 3))
+
+    def loss(vertices):
+        mesh = rg.Mesh(vertices, torch.tensor([[0, 1, 2]]), materials=[material])
+        return rg.Scene(mesh=mesh, lights=[light]).mesh.vertices.square().sum()
+
+    torch.vmap(torch.func.grad(loss))(torch.rand(2, 3, 3))
+    assert light.color.data_ptr()
+    assert material.texture.image.data_ptr()
+
+
 def test_uvs_and_a_texture_assigned_later():
     mesh = mesh_of(QUAD, QUAD_FACES)
     mesh.uv, mesh.texture = torch.tensor(QUAD_UV).float(), torch.eye(2)[..., None].repeat(1, 1, 3)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from rastergrad.files.decoding import decode_samples
 from rastergrad.files.images import to_linear
-from rastergrad.files.model import check_indices
+from rastergrad.files.model import LARGEST, check_indices
 from rastergrad.files.references import References, root_hint
 
 Json = dict[str, Any]
@@ -165,7 +164,7 @@ class Document:
 def numbers(what: str, given: Any, count: int) -> list[float]:
     """A JSON list of so many finite numbers."""
     is_list = isinstance(given, list | tuple) and len(given) == count
-    if not is_list or not all(isinstance(x, int | float) and math.isfinite(x) for x in given):
+    if not is_list or not all(isinstance(x, int | float) and abs(x) < LARGEST for x in given):
         raise ValueError(f"{what} must be {count} numbers, got {str(given)[:60]}")
     return [float(value) for value in given]
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from model_files import assert_near, normals_seen
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
@@ -256,6 +257,4 @@ def test_mixed_winding_changes_nothing(shoot):
     mixed = rg.Mesh(clean.vertices, faces, normals=clean.vertices)
     first, second = (fit(mesh, *shoot, size=64).mesh for mesh in (clean, mixed))
     assert psnr(second, TRUTH) == pytest.approx(psnr(first, TRUTH), abs=0.3)
-    torch.testing.assert_close(
-        second.normals[second.normal_faces], clean.vertices[faces], atol=0.1, rtol=0
-    )
+    assert_near(normals_seen(second), normals_seen(mixed), 1e-4)
