@@ -14,11 +14,9 @@ def _prepare_interpreter():
     from triton.runtime import interpreter
 
     from rastergrad.ops.blocks import tiles
-    from rastergrad.ops.points import binning_kernels
 
     # The interpreter's time goes by operations, not by lanes, so few large tiles are quicker.
     tiles.TILE_PIXELS, tiles.TILE_WIDTH = 1024, 32
-    binning_kernels.TILE = tiles.Tiling(1024, 32)
     # Checking each integer operation for overflow is off on the GPU too.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

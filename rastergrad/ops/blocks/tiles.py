@@ -1,7 +1,7 @@
 """How kernels lay their lanes over images, and move short vectors in and out of memory."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -63,41 +63,6 @@ def own_tile(tiles: Tiles) -> Tile:
     view = (band // down).to(tl.int64)
     row = band % down * rows + lane // tiles.columns
     column = tl.program_id(0) % across * tiles.columns + lane % tiles.columns
-    index = (view * height + row) * width + column
-    return Tile(view, row, column, index, (row < height) & (column < width), height, width)
-
-
-class Tiling(NamedTuple):
-    pixels: int
-    columns: int
-
-
-def tiling(
-    batch: int, height: int, width: int, channels: int = 1, per_lane: int = 1, warps: int = 2
-) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the constants for `pixel_tile`.
-
-    Many `channels` make tiles smaller. A kernel that does little but wait for memory is faster with
-    several pixels `per_lane`, and one whose loops run to the tile's longest lane with one warp.
-    """
-    lanes = power_of_two(channels)
-    pixels = max(min(TILE_PIXELS * per_lane * warps // 2, 16 * TILE_PIXELS // lanes), 8)
-    columns = pixels if height == 1 else min(TILE_WIDTH * per_lane, pixels)
-    programs = batch * blocks(height, pixels // columns) * blocks(width, columns)
-    return programs, {
-        "TILE": Tiling(pixels, columns),
-        "num_warps": warps if lanes <= 16 else 2 if lanes <= 256 else 8,
-    }
-
-
-@triton.jit
-def pixel_tile(height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Tile:
-    rows: tl.constexpr = TILE.pixels // TILE.columns
-    across, down = tl.cdiv(width, TILE.columns), tl.cdiv(height, rows)
-    band, lane = tl.program_id(0) // across, tl.arange(0, TILE.pixels)
-    view = (band // down).to(tl.int64)
-    row = band % down * rows + lane // TILE.columns
-    column = tl.program_id(0) % across * TILE.columns + lane % TILE.columns
     index = (view * height + row) * width + column
     return Tile(view, row, column, index, (row < height) & (column < width), height, width)
 

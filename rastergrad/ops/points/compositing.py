@@ -23,13 +23,11 @@ class Options(NamedTuple):
 
 
 @shortcut
-def composite(
-    features: Tensor,  # [P, C] or [B, P, C]
-    point: Tensor,  # [B, H, W, K] into the view's features, nearest first; negative where empty
-    alphas: Tensor,  # [B, H, W, K]
-    mode: Mode = "alpha",
-) -> Tensor:  # [B, H, W, C]
-    """Sum each pixel's features under weights. Differentiable in `features` and `alphas`.
+def composite(features: Tensor, point: Tensor, alphas: Tensor, mode: Mode = "alpha") -> Tensor:
+    """Sum each pixel's `features` [P, C] or [B, P, C] under weights, into an image [B, H, W, C].
+
+    `point` [B, H, W, K] indexes the view's features, nearest first, and is negative where empty.
+    `alphas` has its shape. Differentiable in `features` and `alphas`.
 
     A fragment's weight is its alpha: in mode "alpha" times 1 - alpha of all before it, in mode
     "sum" as it is, and in mode "normalized" over the pixel's total (or 1e-4, if that is more).
@@ -55,15 +53,8 @@ def weights(alphas: Tensor, mode: Mode) -> Tensor:  # [N, K] -> [N, K]
     return alphas
 
 
-def weighted_sum(table: Tensor, rows: Tensor, filled: Tensor, weights: Tensor) -> Tensor:  # [N, C]
-    """The `rows` [N, K] of `table` [*, C] summed under `weights`; only `filled` slots are read."""
-    slot = filled.flatten().nonzero()[:, 0]
-    rows, weights = take(rows.flatten(), slot), take(weights.flatten(), slot)
-    return weighted_sums(table, rows[None], weights[None], filled.sum(1))
-
-
-def pixels_per_chunk(table: Tensor, slots: int) -> int:
-    return 16 * chunk_size(table) // (max(table.shape[1], 8) * max(slots, 1))
+def fragments_per_chunk(table: Tensor) -> int:
+    return max(16 * chunk_size(table) // max(table.shape[1], 8), 1)
 
 
 def portable(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -> tuple[Tensor]:
@@ -82,9 +73,11 @@ def portable(options: Options, features: Tensor, point: Tensor, alphas: Tensor) 
             # An index out of range must not land in another view: make it one PyTorch refuses.
             rows = torch.where(rows < count, rows + first, -1)
         own = take(alphas, covered[part]).where(filled, 0.0)
-        return weighted_sum(table, rows, filled, weights(own, options.mode))
+        slot = filled.flatten().nonzero()[:, 0]
+        rows, weight = take(rows.flatten(), slot), take(weights(own, options.mode).flatten(), slot)
+        return weighted_sums(table, rows[None], weight[None], filled.sum(1))
 
-    parts = even_slices(len(covered), pixels_per_chunk(table, point.shape[3]))
+    parts = even_slices(len(covered), fragments_per_chunk(table) // max(point.shape[3], 1))
     return (spread(map_chunks(blend, parts, table, alphas.flatten(0, 2)), covered, pixels),)
 
 

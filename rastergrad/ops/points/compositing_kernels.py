@@ -1,93 +1,100 @@
 """Compositing on CUDA: a lane walks each pixel's slots."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, scatter_add, unpadded
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, scatter_rows, unpadded
 from rastergrad.ops.blocks.tiles import (
     Tile,
+    Tiles,
     lanes_for,
     load_rows,
-    pixel_tile,
-    row_offsets,
+    own_tile,
     store_rows,
-    tiling,
+    tiles_over,
 )
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
 from rastergrad.ops.points.disc_kernels import discs, feature_stride
 from rastergrad.ops.runtime.definition import Backward, Tensors
-from rastergrad.ops.runtime.launch import Pointer, empty_if, kernel
+from rastergrad.ops.runtime.launch import Pointer, empty_like, kernel
 
 LEAST_TOTAL = tl.constexpr(compositing.LEAST_TOTAL)
 # Slots that are scanned, or cleared, at a time.
 RUN = tl.constexpr(8)
 
 
+class Layers(NamedTuple):
+    features: Pointer  # [1 or B, rows, channels]
+    point: Pointer  # [B, H, W, k]
+    alphas: Pointer  # [B, H, W, k]
+    stride: int  # rows of features from one view to the next
+    k: int
+    rows: int
+    channels: tl.constexpr
+    mode: tl.constexpr
+
+
+def _layers(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -> Layers:
+    (rows, channels), stride, k = features.shape[-2:], feature_stride(features), point.shape[3]
+    return Layers(features, point, alphas, stride, k, rows, channels, options.mode)
+
+
 def forward(options: Options, features: Tensor, point: Tensor, alphas: Tensor) -> Tensors:
-    image = alphas.new_empty(*point.shape[:3], features.shape[-1])
-    programs, sizes, constants = _layout(options, features, point)
-    _composite(programs, image, features, point, alphas, *sizes, **constants)
+    layers = _layers(options, features, point, alphas)
+    image = alphas.new_empty(*point.shape[:3], layers.channels)
+    _composite(tiles_over(point.shape, layers.channels), image, layers)
     return (image,)
 
 
 def backward(options: Options, call: Backward) -> Tensors:
-    features, point, alphas = call.inputs
-    padded, grad_alphas = padded_like(features), empty_if(call.needed[2], alphas)
-    programs, sizes, constants = _layout(options, features, point)
-    lights = alphas.new_empty(alphas.numel()) if options.mode == "alpha" else None
+    layers, (features, _, alphas), (grad,) = _layers(options, *call.inputs), call.wanted, call.grads
+    padded, grad_alphas = padded_like(layers.features), empty_like(alphas)
+    scratch = empty_like(layers.alphas) if options.mode == "alpha" else None
+    tiles, like = tiles_over(grad.shape, layers.channels), [None if features is None else padded]
     (grad_features,) = launch_scatter(
-        _composite_backward,
-        programs,
-        [padded if call.needed[0] else None],
-        *(grad_alphas, lights, call.grads[0], *call.inputs, *sizes),
-        PADDED=padded.shape[-1],
-        **constants,
+        _composite_backward, tiles, like, grad_alphas, scratch, grad, layers, padded.shape[-1]
     )
     return unpadded(grad_features, features), None, grad_alphas
 
 
-def _layout(
-    options: Options, features: Tensor, point: Tensor
-) -> tuple[int, tuple[int, ...], dict[str, Any]]:
-    (batch, height, width, k), (count, channels) = point.shape, features.shape[-2:]
-    programs, tile = tiling(batch, height, width, channels)
-    sizes = count, feature_stride(features), height, width, k
-    return programs, sizes, {"CHANNELS": channels, "MODE": options.mode, **tile}
-
-
-class Layers(NamedTuple):
-    """A tile's fragments."""
+class Slots(NamedTuple):
+    """A tile's part of the `Layers`."""
 
     point: Pointer  # [N] at each pixel's first slot
     alphas: Pointer  # [N]
     inside: tl.tensor  # [N]
-    count: tl.tensor  # of points
     first_row: tl.tensor  # of the view's features
 
 
 @triton.jit
-def _used_slots(layers: Layers, k: tl.tensor) -> tl.tensor:
+def _own_slots(layers: Layers, tile: Tile) -> Slots:
+    first, first_row = tile.index * layers.k, tile.view * layers.stride
+    return Slots(layers.point + first, layers.alphas + first, tile.inside, first_row)
+
+
+@triton.jit
+def _used_slots(layers: Layers, slots: Slots) -> tl.tensor:
     """The number of slots after which all of the tile's are empty."""
-    used = tl.zeros([layers.inside.shape[0], RUN], tl.int32)
+    used, k = tl.zeros([slots.inside.shape[0], RUN], tl.int32), layers.k
     for first in range(0, k, RUN):
         slot = first + tl.arange(0, RUN)[None, :]
-        point = tl.load(layers.point[:, None] + slot, layers.inside[:, None] & (slot < k), other=-1)
-        tl.device_assert(point < layers.count, "a fragment's point is out of range")
+        point = tl.load(slots.point[:, None] + slot, slots.inside[:, None] & (slot < k), other=-1)
+        tl.device_assert(point < layers.rows, "a fragment's point is out of range")
         used = tl.where(point >= 0, slot + 1, used)
     return tl.max(used)
 
 
 @triton.jit
-def _layer(layers: Layers, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _layer(layers: Layers, slots: Slots, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether each pixel's slot is filled, its row of the features, and its alpha or 0."""
-    point = tl.load(layers.point + slot, layers.inside, other=-1)
-    alpha = tl.load(layers.alphas + slot, layers.inside, other=0.0)
-    filled = (point >= 0) & (point < layers.count)
-    return filled, layers.first_row + point, tl.where(filled, alpha, 0.0)
+    point = tl.load(slots.point + slot, slots.inside, other=-1)
+    alpha = tl.load(slots.alphas + slot, slots.inside, other=0.0)
+    filled = (point >= 0) & (point < layers.rows)
+    return filled, slots.first_row + point, tl.where(filled, alpha, 0.0)
 
 
 @triton.jit
@@ -98,90 +105,68 @@ def _clear_slots(array: Pointer, tile: Tile, start: tl.tensor, k: tl.tensor) -> 
 
 
 @kernel
-def _composite(
-    out_image: Pointer,
-    features: Pointer,
-    point: Pointer,
-    alphas: Pointer,
-    count: tl.int32,
-    stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    k: tl.int32,
-    CHANNELS: tl.constexpr,
-    MODE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    tile = pixel_tile(height, width, TILE)
-    first = tile.index * k
-    layers = Layers(point + first, alphas + first, tile.inside, count, tile.view * stride)
-    color = tl.zeros([TILE.pixels, lanes_for(CHANNELS)], tl.float32)
-    light, total = tl.full([TILE.pixels], 1.0, tl.float32), tl.zeros([TILE.pixels], tl.float32)
-    for slot in range(_used_slots(layers, k)):
-        filled, row, alpha = _layer(layers, slot)
-        color += (alpha * light)[:, None] * load_rows(features, row, filled, CHANNELS)
+def _composite(tiles: Tiles, image: Pointer, layers: Layers) -> None:
+    tile, total = own_tile(tiles), tl.zeros([tiles.pixels], tl.float32)
+    color = tl.zeros([tiles.pixels, lanes_for(layers.channels)], tl.float32)
+    slots, transmittance = _own_slots(layers, tile), total + 1
+    for slot in range(_used_slots(layers, slots)):
+        filled, row, alpha = _layer(layers, slots, slot)
+        weight = (alpha * transmittance)[:, None]
+        color += weight * load_rows(layers.features, row, filled, layers.channels)
         total += alpha
-        if MODE == "alpha":
-            light *= 1 - alpha
-    if MODE == "normalized":
+        if layers.mode == "alpha":
+            transmittance *= 1 - alpha
+    if layers.mode == "normalized":
         color /= tl.maximum(total, LEAST_TOTAL)[:, None]
-    store_rows(out_image, tile.index, color, tile.inside, CHANNELS)
+    store_rows(image, tile.index, color, tile.inside, layers.channels)
 
 
 @kernel
 def _composite_backward(
+    tiles: Tiles,
     grad_features: Pointer,  # [*, PADDED]
     grad_alphas: Pointer,
-    lights: Pointer,  # room for the light that reaches each fragment, as [B, K, H, W]
+    scratch: Pointer,  # room for the transmittance in front of each fragment, as [B, K, H, W]
     grad_image: Pointer,
-    features: Pointer,
-    point: Pointer,
-    alphas: Pointer,
-    count: tl.int32,
-    stride: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    k: tl.int32,
+    layers: Layers,
     PADDED: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    MODE: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    tile = pixel_tile(height, width, TILE)
-    first, plane = tile.index * k, height.to(tl.int64) * width
-    layers = Layers(point + first, alphas + first, tile.inside, count, tile.view * stride)
-    used = _used_slots(layers, k)
-    grad = load_rows(grad_image, tile.index, tl.where(used > 0, tile.inside, False), CHANNELS)
-    # In every mode a weight is `alpha * light`, and the alpha's gradient `light * (gain - behind)`.
-    light, behind = tl.full([TILE.pixels], 1.0, tl.float32), tl.zeros([TILE.pixels], tl.float32)
-    if MODE == "alpha":
-        own_lights = lights + tile.view * (k - 1) * plane + tile.index
+    tile = own_tile(tiles)
+    slots = _own_slots(layers, tile)
+    used, plane = _used_slots(layers, slots), tile.height.to(tl.int64) * tile.width
+    wanted = tl.where(used > 0, tile.inside, False)
+    grad = load_rows(grad_image, tile.index, wanted, layers.channels)
+    # In every mode a weight is `alpha * scale`, and `over_vjp` gives the alpha's gradient.
+    scale, behind = tl.full([tiles.pixels], 1.0, tl.float32), tl.zeros([tiles.pixels], tl.float32)
+    if layers.mode == "alpha":
+        transmittances = scratch + tile.view * (layers.k - 1) * plane + tile.index
         for slot in range(used):
-            tl.store(own_lights + slot * plane, light, tile.inside)
-            light *= 1 - _layer(layers, slot)[2]
+            tl.store(transmittances + slot * plane, scale, tile.inside)
+            scale *= 1 - _layer(layers, slots, slot)[2]
         tl.debug_barrier()
-    elif MODE == "normalized":
-        total = tl.zeros([TILE.pixels], tl.float32)
+    elif layers.mode == "normalized":
+        total = tl.zeros([tiles.pixels], tl.float32)
         for slot in range(used):
-            filled, row, alpha = _layer(layers, slot)
-            behind += alpha * tl.sum(grad * load_rows(features, row, filled, CHANNELS), 1)
+            filled, row, alpha = _layer(layers, slots, slot)
+            features = load_rows(layers.features, row, filled, layers.channels)
+            behind += alpha * tl.sum(grad * features, 1)
             total += alpha
-        light = 1 / tl.maximum(total, LEAST_TOTAL)
-        behind = tl.where(total >= LEAST_TOTAL, behind * light, 0.0)
+        scale = 1 / tl.maximum(total, LEAST_TOTAL)
+        behind = tl.where(total >= LEAST_TOTAL, behind * scale, 0.0)
 
     for step in range(used):
         slot = used - 1 - step
-        filled, row, alpha = _layer(layers, slot)
-        if MODE == "alpha":
-            light = tl.load(own_lights + slot * plane, tile.inside, other=0.0)
+        filled, row, alpha = _layer(layers, slots, slot)
+        if layers.mode == "alpha":
+            scale = tl.load(transmittances + slot * plane, tile.inside, other=0.0)
         if grad_alphas is not None:
-            gain = tl.sum(grad * load_rows(features, row, filled, CHANNELS), 1)
-            grad_alpha, blend = discs.over_vjp(alpha, light, gain, behind)
-            tl.store(grad_alphas + first + slot, tl.where(filled, grad_alpha, 0.0), tile.inside)
-            if MODE == "alpha":
+            grad_weight = tl.sum(grad * load_rows(layers.features, row, filled, layers.channels), 1)
+            grad_alpha, blend = discs.over_vjp(alpha, scale, grad_weight, behind)
+            target = grad_alphas + tile.index * layers.k + slot
+            tl.store(target, tl.where(filled, grad_alpha, 0.0), tile.inside)
+            if layers.mode == "alpha":
                 behind = blend
         if grad_features is not None:
-            offsets, adding = row_offsets(row, filled, PADDED)
-            scatter_add(grad_features, offsets, (alpha * light)[:, None] * grad, adding)
+            scatter_rows(grad_features, row, (alpha * scale)[:, None] * grad, filled, PADDED)
     if grad_alphas is not None:
-        _clear_slots(grad_alphas, tile, used, k)
+        _clear_slots(grad_alphas, tile, used, layers.k)

@@ -13,8 +13,8 @@ LEAST_RADIUS = 2.0**-20
 # Boxes round differently from distances, so they are made a little too large.
 BOX_SCALE, BOX_MARGIN = 1 + 2.0**-20, 2.0**-7
 # Even an opaque point passes this much light: too little to see, but it can be divided out again.
-LEAST_CLEARNESS = 2.0**-30
-# Less light than this changes neither a colour nor a gradient.
+LEAST_TRANSMITTANCE = 2.0**-30
+# A transmittance below this changes neither a colour nor a gradient.
 DARK = 2.0**-20
 # A pixel's depth is divided by its weighted sum of w. Below this, that gradient would overflow.
 FAINT = 2.0**-64
@@ -140,31 +140,31 @@ def alpha_vjp(
     slope = grad * unit_interval(opacity) / (disc.radius * disc.radius)
     centre = squared_distance_vjp(disc, row, column, -slope)
     radius = 2 * slope * squared_distance(disc, row, column) / disc.radius
-    grad_opacity = xp.where(
-        opacity == unit_interval(opacity), grad * falloff(disc, row, column), 0.0
-    )
+    unclamped = opacity == unit_interval(opacity)
+    grad_opacity = xp.where(unclamped, grad * falloff(disc, row, column), 0.0)
     return Disc(centre.x, centre.y, radius, centre.depth), grad_opacity
 
 
-def clearness(alpha: Tensor) -> Tensor:
-    """The share of light that a point passes."""
-    return xp.maximum(1 - alpha, LEAST_CLEARNESS)
+def layer_transmittance(alpha: Tensor) -> Tensor:
+    return xp.maximum(1 - alpha, LEAST_TRANSMITTANCE)
 
 
-def visible(light: Tensor) -> Tensor:
-    """A product of clearnesses, with nothing left behind an opaque point."""
-    return xp.where(light > 2 * LEAST_CLEARNESS, light, 0.0)
+def visibility(transmittance: Tensor) -> Tensor:
+    """A product of `layer_transmittance`s, with nothing left behind an opaque point."""
+    return xp.where(transmittance > 2 * LEAST_TRANSMITTANCE, transmittance, 0.0)
 
 
-def is_opaque(light: Tensor, least_clearness: Tensor) -> Tensor:
+def is_opaque(transmittance: Tensor, least_layer: Tensor) -> Tensor:
     """Whether a pixel is dark even without its most opaque point, whose gradient looks past it."""
-    return light < least_clearness * DARK
+    return transmittance < least_layer * DARK
 
 
-def over_vjp(alpha: Tensor, light: Tensor, gain: Tensor, behind: Tensor) -> tuple[Tensor, Tensor]:
+def over_vjp(
+    alpha: Tensor, transmittance: Tensor, grad_weight: Tensor, behind: Tensor
+) -> tuple[Tensor, Tensor]:
     """One step from back to front: the gradient of `alpha`, and the next step's `behind`.
 
-    `light` passes the layers in front. `gain` is the loss per unit of this layer's weight, and
-    `behind` the same for the blend of all layers behind it.
+    `transmittance` is that of the layers in front. `grad_weight` is the gradient of this layer's
+    weight, and `behind` the same for the blend of all layers behind it.
     """
-    return light * (gain - behind), alpha * gain + (1 - alpha) * behind
+    return transmittance * (grad_weight - behind), alpha * grad_weight + (1 - alpha) * behind

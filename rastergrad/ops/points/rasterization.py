@@ -1,7 +1,7 @@
 """Point rasterization."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ def rasterize_points(
 ) -> PointFragments:
     """Find the `k` nearest points whose discs cover each pixel's centre. Rows grow with clip y.
 
+    `clip` is [B, P, 4], `radii` a number, [P] or [B, P] in pixels, and the fragments [B, H, W, k].
     At equal depth the lower index comes first. Only z/w from `near` to `far`, both included, is
     drawn; per-pixel bounds narrow [-1, 1]. With `perspective`, radii are divided by w. With
     `counts`, view b shows only its first `counts[b]` points. A point that is not finite, or whose
@@ -59,11 +60,12 @@ def rasterize_points(
     return PointFragments(*_rasterize_points(options, *geometry))
 
 
-def portable(options: Coverage, clip: Tensor, *others: Tensor | None) -> Tensors:
-    geometry, frame = Geometry(clip, *others), options.frame
+def portable(options: Coverage, *inputs: Any) -> Tensors:
+    geometry = Geometry(*inputs)
+    clip, frame = geometry.clip, options.frame
     shape = len(clip), frame.height, frame.width, options.k
     _, disc, box = coverage.project_shown(options, geometry)
-    room = torch.full((math.prod(shape[:3]),), options.k, device=clip.device)
+    room = torch.full((len(clip) * frame.height * frame.width,), options.k, device=clip.device)
     point, count = room.new_full((math.prod(shape),), -1, dtype=torch.int32), max(clip.shape[1], 1)
     for found in coverage.find_fragments(options, geometry, disc, box, room):
         point.scatter_(0, found.pixel * options.k + found.slot, (found.point % count).int())

@@ -24,10 +24,11 @@ _SPREAD_MASKS = {
 
 
 @torch.no_grad()
-def point_spacing(positions: Tensor) -> Tensor:  # [P, 3] -> [P]
-    """About the distance from each point to its sixth nearest, and never less, in O(P log P).
+def point_spacing(positions: Tensor) -> Tensor:
+    """About the distance [P] from each of `positions` [P, 3] to its sixth nearest, and never less.
 
-    Coincident points count as one. It is NaN for a point that is not finite or has no other.
+    Coincident points count as one. It is NaN for a point that is not finite or has no other. The
+    time is O(P log P).
     """
     positions = checks.geometry("point_spacing", "positions", positions, ("P", 3))
     spacing = torch.full_like(positions[:, 0], math.inf)

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.points import compositing, coverage, discs
-from rastergrad.ops.points.coverage import Coverage, Found, Geometry
+from rastergrad.ops.points.coverage import Coverage, Geometry
 from rastergrad.ops.points.discs import Box, Disc
-from rastergrad.ops.portable.chunks import even_slices, map_chunks
-from rastergrad.ops.portable.rows import add_rows, spread, take
+from rastergrad.ops.portable.chunks import expand_runs, map_chunks, slices
+from rastergrad.ops.portable.rows import add_rows, spread, take, weighted_sums
 from rastergrad.ops.runtime.definition import Tensors
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
+
+# An empty slot costs far less than a fragment, so a chunk may have this many times as many.
+_PADDING = 4
 
 
 class PointImage(NamedTuple):
@@ -46,6 +50,9 @@ def splat_points(
 ) -> PointImage:
     """`rasterize_points` and `composite` with alpha = opacity · (1 - distance² / radius²).
 
+    `clip` is [B, P, 4] and `features` [P, C] or [B, P, C]. `radii`, in pixels, and `opacities` are
+    each a number, [P] or [B, P]. The colour is [B, H, W, C].
+
     No weights, depths or distances are stored. A pixel takes its `k` nearest points, or by default
     all, but may stop once the rest would change its colour and gradients by under 1e-6. Opacities
     are clamped to [0, 1]. Differentiable in `clip`, `radii`, `features` and `opacities`.
@@ -60,115 +67,113 @@ def splat_points(
     else:
         opacity = float(opacities)
     k = coverage.UNLIMITED if k is None else coverage.checked_k(where, k)
-    options, geometry = coverage.checked_arguments(
-        *(where, clip, radii, size, k, counts, near, far, perspective),
-        features=features if features.dim() == 3 else None,
-        opacities=each,
+    batched = {"features": features if features.dim() == 3 else None, "opacities": each}
+    covering, geometry = coverage.checked_arguments(
+        where, clip, radii, size, k, counts, near, far, perspective, **batched
     )
-    color, alpha, depth, point, *_ = _splat_points(
-        Options(options, opacity), *geometry, features, each
-    )
+    options = Options(covering, opacity)
+    color, alpha, depth, point, *_ = _splat_points(options, *geometry, features, each)
     # As results of one autograd node, all would otherwise seem to depend on the features.
     if not any(t is not None and t.requires_grad for t in (clip, geometry.radii, each)):
         alpha, depth = alpha.detach(), depth.detach()
     return PointImage(color, alpha, depth, point)
 
 
-def portable(
-    options: Options,
-    clip: Tensor,
-    radii: Tensor | None,
-    near: Tensor | None,
-    far: Tensor | None,
-    features: Tensor,
-    opacities: Tensor | None,
-) -> Tensors:
+class Lists(NamedTuple):
+    """For each pixel of the flattened [B, H, W], the points that it blends, nearest first."""
+
+    points: Tensor  # [N] int32 into the flattened [B, P]: all lists, end to end
+    starts: Tensor  # [B·H·W]
+    counts: Tensor  # [B·H·W]
+
+
+def portable(options: Options, *inputs: Any) -> Tensors:
+    clip, radii, near, far, features, opacities = inputs
     geometry, frame = Geometry(clip, radii, near, far), options.coverage.frame
     point, disc, box = coverage.project_shown(options.coverage, geometry)
     opacity = coverage.flat_values(opacities, options.opacity, clip)
-    table = features.flatten(0, -2).to(torch.promote_types(features.dtype, clip.dtype)).contiguous()
-    found = _fragments_until_opaque(options.coverage, geometry, disc, box, opacity)
-    listed, starts, counts, nearest = _by_pixel(found, opacity, len(clip) * math.prod(frame[:2]))
-    image = counts.view(len(clip), frame.height, frame.width)
-    homogeneous = torch.stack([torch.ones_like(point.w), point.z, point.w], 1)
+    dtype = torch.promote_types(features.dtype, clip.dtype)
+    colors = features.flatten(0, -2).to(dtype).contiguous()
+    # Blended like a colour, these give a pixel's alpha and depth.
+    one_z_w = torch.stack([torch.ones_like(point.w), point.z, point.w], 1)
+    lists = _lists_until_opaque(options.coverage, geometry, disc, box, opacity)
+    covered = lists.counts.nonzero()[:, 0]
+    counts, longest_first = take(lists.counts, covered).sort(descending=True, stable=True)
+    covered = take(covered, longest_first)
 
-    def blend_in_chunks(group: Tensor, slots: int) -> Tensor:  # [N, C + 3]
-        def blend(
-            part: slice, table: Tensor, homogeneous: Tensor, opacity: Tensor, *fields: Tensor
-        ) -> Tensor:
-            pixels, slot = group[part], torch.arange(slots, device=clip.device)
-            filled = slot < take(counts, pixels)[:, None]
-            rows = listed.take(take(starts, pixels)[:, None] + slot * filled).long()
-            x, y, radius, own = (take(t, rows.flatten()).view_as(rows) for t in (*fields, opacity))
-            position = coverage.pixel_position(pixels[:, None], frame)
-            alphas = discs.alpha(Disc(x, y, radius, radius), own, *position)  # depth is not used
-            weights = compositing.weights(alphas * filled, "alpha")
-            color = compositing.weighted_sum(table, rows % max(len(table), 1), filled, weights)
-            sums = compositing.weighted_sum(homogeneous, rows, filled, weights)
-            return torch.cat([color, sums], 1)
+    def blend(
+        part: slice, colors: Tensor, one_z_w: Tensor, opacity: Tensor, *disc: Tensor
+    ) -> Tensor:
+        """The sums [N, C + 3] of N pixels. Each fragment is at a `slot` of its `owner`'s list."""
+        lengths = counts[part]
+        owner, slot = expand_runs(lengths)
+        pixel = take(covered[part], owner)
+        index = take(lists.points, take(lists.starts, pixel) + slot).long()
+        row, column = coverage.pixel_position(pixel, frame)
+        alpha = discs.alpha(take(Disc(*disc), index), take(opacity, index), row, column)
+        layers = alpha.new_zeros(len(lengths), int(lengths[0]) if len(lengths) else 0)
+        weight = compositing.weights(layers.index_put((owner, slot), alpha), "alpha")[owner, slot]
+        color = weighted_sums(colors, index[None] % max(len(colors), 1), weight[None], lengths)
+        return torch.cat([color, weighted_sums(one_z_w, index[None], weight[None], lengths)], 1)
 
-        parts = even_slices(len(group), compositing.pixels_per_chunk(table, slots))
-        return map_chunks(blend, parts, table, homogeneous, opacity, *disc[:3])
-
-    groups = list(_alike_in_count(counts))
-    sums = torch.cat([blend_in_chunks(*group) for group in groups])
-    covered = torch.cat([pixels for pixels, _ in groups])
-    color, alpha, z, w = sums.split([table.shape[1], 1, 1, 1], 1)
+    sums = map_chunks(blend, _parts(counts, colors), colors, one_z_w, opacity, *disc)
+    color, alpha, z, w = sums.split([colors.shape[1], 1, 1, 1], 1)
     faint_depth, strong = torch.where(w > 0, z / w, math.inf).detach(), w > discs.FAINT
     depth = torch.where(strong, z / w.where(strong, 1.0), faint_depth)[:, 0]
+    image = lists.counts.view(len(clip), frame.height, frame.width)
+    nearest = _first_seen(lists, opacity > 0).view_as(image)
     return (
         spread(color, covered, image),
         spread(alpha, covered, image),
-        depth.new_full(counts.shape, math.inf).scatter(0, covered, depth).view_as(image),
-        nearest.where(nearest < 0, nearest % max(clip.shape[1], 1)).view_as(image),
+        depth.new_full((image.numel(),), math.inf).scatter(0, covered, depth).view_as(image),
+        nearest.where(nearest < 0, nearest % max(clip.shape[1], 1)),
     )
 
 
 @torch.no_grad()
-def _fragments_until_opaque(
+def _lists_until_opaque(
     options: Coverage, geometry: Geometry, disc: Disc, box: Box, opacity: Tensor
-) -> Iterator[Found]:
-    least = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
-    log_light, room = torch.zeros_like(least), torch.full_like(least, options.k, dtype=torch.int64)
-    for found in coverage.find_fragments(options, geometry, disc, box, room):
-        pixel, position = found.pixel, coverage.pixel_position(found.pixel, options.frame)
-        alphas = discs.alpha(take(disc, found.point), take(opacity, found.point), *position)
-        clearness = discs.clearness(alphas)
-        add_rows(log_light, pixel, clearness.log())  # CUDA has no reproducible scattered product
-        least.scatter_reduce_(0, pixel, clearness, "amin")
-        room[pixel[discs.is_opaque(take(log_light, pixel).exp(), take(least, pixel))]] = 0
-        yield found
-
-
-def _alike_in_count(counts: Tensor) -> Iterator[tuple[Tensor, int]]:
-    """Groups of covered pixels, each with a number of slots that wastes at most half."""
-    covered, slots = counts.nonzero()[:, 0], 1
-    while True:
-        fits = take(counts, covered) <= slots
-        if slots == 1 or fits.any():
-            yield covered[fits], slots
-        covered, slots = covered[~fits], 2 * slots
-        if len(covered) == 0:
-            return
-
-
-def _by_pixel(
-    found: Iterator[Found], opacity: Tensor, pixel_count: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The pixels' points end to end; and each pixel's start, count and nearest point seen."""
-    counts, chunks = opacity.new_zeros(pixel_count, dtype=torch.int64), []
-    first_seen = torch.full_like(counts, coverage.UNLIMITED)
-    for pixel, point, slot in found:
-        counts.scatter_reduce_(0, pixel, slot + 1, "amax")
-        clear = ~(take(opacity.detach(), point) > 0)
-        first_seen.scatter_reduce_(0, pixel, slot.masked_fill(clear, coverage.UNLIMITED), "amin")
-        chunks.append((pixel, point.int(), slot.int()))
+) -> Lists:
+    least_layer = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
+    log_transmittance = torch.zeros_like(least_layer)  # CUDA has no reproducible scattered product
+    counts = torch.zeros_like(least_layer, dtype=torch.int64)
+    room, found = counts + options.k, []
+    for pixel, point, slot in coverage.find_fragments(options, geometry, disc, box, room):
+        row, column = coverage.pixel_position(pixel, options.frame)
+        alpha = discs.alpha(take(disc, point), take(opacity, point), row, column)
+        layer = discs.layer_transmittance(alpha)
+        add_rows(log_transmittance, pixel, layer.log())
+        least_layer.scatter_reduce_(0, pixel, layer, "amin")
+        opaque = discs.is_opaque(take(log_transmittance, pixel).exp(), take(least_layer, pixel))
+        room[pixel[opaque]] = 0
+        counts.scatter_add_(0, pixel, torch.ones_like(pixel))
+        found.append((pixel, point.int(), slot.int()))
     starts = counts.cumsum(0) - counts
-    listed = counts.new_full((int(counts.sum()) + 1,), -1, dtype=torch.int32)  # the last is none
-    for pixel, point, slot in chunks:
-        listed.scatter_(0, take(starts, pixel) + slot, point)
-    nearest = take(listed, (starts + first_seen).where(first_seen < counts, len(listed) - 1))
-    return listed, starts, counts, nearest
+    points = counts.new_empty(int(counts.sum()), dtype=torch.int32)
+    for pixel, point, slot in found:
+        points.scatter_(0, take(starts, pixel) + slot, point)
+    return Lists(points, starts, counts)
+
+
+def _parts(counts: Tensor, colors: Tensor) -> Iterator[slice]:
+    """Chunks of pixels with falling `counts`, bounded in fragments and in padding; always one."""
+    budget, start = compositing.fragments_per_chunk(colors), 0
+    while start < len(counts):
+        stop = start + max(_PADDING * budget // int(counts[start]), 1)
+        stop = start + next(slices(counts[start:stop], budget)).stop
+        yield slice(start, stop)
+        start = stop
+    if not start:
+        yield slice(0, 0)
+
+
+def _first_seen(lists: Lists, shows: Tensor) -> Tensor:  # [B·H·W]
+    """Each list's first point that `shows` [B·P], or -1."""
+    end = len(lists.points)
+    seen = F.pad(take(shows, lists.points).nonzero()[:, 0], (0, 1), value=end)
+    first = take(seen, torch.searchsorted(seen, lists.starts))
+    first = first.where(first < lists.starts + lists.counts, end)
+    return take(F.pad(lists.points, (0, 1), value=-1), first)
 
 
 _splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", extras=3)

@@ -137,8 +137,3 @@ def batch_stride(tensor: torch.Tensor | None) -> int:
 def empty_like(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """Contiguous room for the gradient of `tensor`, if there is one."""
     return None if tensor is None else tensor.new_empty(tensor.shape)
-
-
-def empty_if(needed: bool, like: torch.Tensor | None) -> torch.Tensor | None:
-    """Room for the gradient of `like`, if it is needed."""
-    return like.new_empty(like.shape) if needed and like is not None else None

@@ -13,11 +13,14 @@ MODES = ["alpha", "sum", "normalized"]
 
 def slot_by_slot(features, point, alphas, mode):
     features = features.double().expand(len(point), -1, -1)
-    view, color, light = torch.arange(len(point))[:, None, None], 0, 1
+    view, color, transmittance = torch.arange(len(point))[:, None, None], 0, 1
     alphas = alphas.where(point >= 0, 0.0)[..., None]
     for slot in range(point.shape[3]):
-        color = color + light * alphas[..., slot, :] * features[view, point[..., slot].clamp(min=0)]
-        light = light * (1 - alphas[..., slot, :]) if mode == "alpha" else 1
+        color = (
+            color
+            + transmittance * alphas[..., slot, :] * features[view, point[..., slot].clamp(min=0)]
+        )
+        transmittance = transmittance * (1 - alphas[..., slot, :]) if mode == "alpha" else 1
     return color / alphas.sum(3).clamp(min=1e-4) if mode == "normalized" else color
 
 

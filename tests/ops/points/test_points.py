@@ -113,12 +113,13 @@ def test_crowding(device, count, each):
 
 def test_a_cluster_at_the_centre_does_not_burden_the_whole_image():
     device = kernel_device()
-    from rastergrad.ops.points import binning_kernels, coverage
+    from rastergrad.ops.points import binning_kernels, coverage, disc_kernels
 
     clip, size = on_pixels(512 + torch.rand(9000, 2), torch.rand(9000), (1024, 1024)), (1024, 1024)
     arguments = coverage.checked_arguments("", clip.to(device), 2.0, size, 1, None, -1, 1, False)
+    points, tiles = disc_kernels.cloud_of(*arguments), binning_kernels.warp_tiles((1, *size))
     with mock.patch.object(binning_kernels, "_CHEAP_SORT", 0):
-        start, end = binning_kernels.bin_points(*arguments).spans.unbind(-1)
+        start, end = binning_kernels.bin_points(points, tiles).spans.unbind(-1)
     assert 0 < (end > start).float().mean() < 0.05
 
 
