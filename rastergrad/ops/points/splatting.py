@@ -16,6 +16,7 @@ from rastergrad.ops.portable.chunks import expand_runs, map_chunks, slices
 from rastergrad.ops.portable.rows import add_rows, spread, take, weighted_sums
 from rastergrad.ops.runtime.definition import Tensors
 from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.ops.runtime.shortcuts import shortcut
 
 # An empty slot costs far less than a fragment, so a chunk may have this many times as many.
@@ -74,7 +75,8 @@ def splat_points(
     options = Options(covering, opacity)
     color, alpha, depth, point, *_ = _splat_points(options, *geometry, features, each)
     # As results of one autograd node, all would otherwise seem to depend on the features.
-    if not any(t is not None and t.requires_grad for t in (clip, geometry.radii, each)):
+    moves = any(t is not None and t.requires_grad for t in (clip, geometry.radii, each))
+    if not moves and not is_transformed():
         alpha, depth = alpha.detach(), depth.detach()
     return PointImage(color, alpha, depth, point)
 
