@@ -1,6 +1,7 @@
 """What the tests of every op family share."""
 
 import dataclasses
+import math
 from functools import cache
 
 import pytest
@@ -48,9 +49,52 @@ def kernel_device():
     return "cpu"
 
 
-def relative_error(got, want):
+# One element may be off by this many times the tolerance, relative to the largest.
+WORST_ELEMENT = 3
+
+
+def _difference(got, want):
+    """And `want`, in float64. Equal infinities, as in an empty pixel's depth, become zeros."""
+    assert got.shape == want.shape, (got.shape, want.shape)
     got, want = got.detach().cpu().double(), want.detach().cpu().double()
-    return float((got - want).norm() / want.norm().clamp(min=1e-30))
+    difference = (got - want).where(got != want, 0.0)
+    # A NaN would slip through Python's `max`.
+    return difference.where(difference.isfinite(), math.inf), want.where(want.isfinite(), 0.0)
+
+
+def relative_error(got, want):
+    """In norm. It is infinite if either holds a NaN, or an infinity that the other does not."""
+    difference, want = _difference(got, want)
+    return float(difference.norm() / want.norm().clamp(min=1e-30))
+
+
+def worst_error(got, want):
+    """The largest difference over the largest element. A norm lets one among many be far off."""
+    difference, want = _difference(got, want)
+    return float(difference.abs().max() / want.abs().max().clamp(min=1e-30)) if want.numel() else 0
+
+
+def assert_close(got, want, tolerance=1e-4, name=""):
+    """In norm and in the worst element. Integers must be equal."""
+    error, worst = relative_error(got, want), worst_error(got, want)
+    assert error < tolerance, f"{name} is off by {error:.3g} in norm"
+    assert worst < WORST_ELEMENT * tolerance, f"{name} is off by {worst:.3g} in one element"
+    assert want.is_floating_point() or error == 0, f"{name} holds other integers"
+
+
+def assert_all_close(found, expected, tolerance=1e-4):
+    """`assert_close` for two sequences of tensors, or two dicts."""
+    if not isinstance(expected, dict):
+        found, expected = dict(enumerate(found)), dict(enumerate(expected))
+    assert expected, "nothing is compared"
+    assert found.keys() == expected.keys()
+    for name, want in expected.items():
+        assert_close(found[name], want, tolerance, f"result {name}")
+
+
+def without_empty(output):
+    """Zero for the depth of empty pixels, so that a loss can be taken. A NaN stays."""
+    return output.masked_fill(output.isposinf(), 0)
 
 
 def outputs_and_gradients(function, inputs, device="cpu"):
@@ -58,11 +102,11 @@ def outputs_and_gradients(function, inputs, device="cpu"):
     leaves = [tensor.detach().to(device).requires_grad_() for tensor in inputs]
     outputs = function(*leaves)
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
-    outputs = [output.nan_to_num(posinf=0) for output in outputs if output is not None]
+    outputs = [output for output in outputs if output is not None]
     generator, loss = torch.Generator().manual_seed(1), 0
     for output in outputs:
         upstream = torch.randn(output.shape, generator=generator).to(device)
-        loss = loss + (output * upstream).sum()
+        loss = loss + (without_empty(output) * upstream).sum()
     return [*outputs, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
 
 
@@ -72,12 +116,8 @@ def assert_schedules_agree(function, *inputs, tolerance=1e-4):
         expected = outputs_and_gradients(function, inputs)
     with ops.use_schedule("kernels"):
         found = outputs_and_gradients(function, inputs, kernel_device())
-    for position, (got, want) in enumerate(zip(found, expected, strict=True)):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype), position
-        if want.is_floating_point():
-            assert relative_error(got, want) < tolerance, position
-        else:
-            assert torch.equal(got.cpu(), want), position
+    assert [tensor.dtype for tensor in found] == [tensor.dtype for tensor in expected]
+    assert_all_close(found, expected, tolerance)
 
 
 def soup(count, batch=1, size=0.6):

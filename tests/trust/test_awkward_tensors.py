@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import relative_error
+from harness import assert_all_close, without_empty
 from trust import calls
 
 from rastergrad import ops
@@ -80,14 +80,14 @@ def test_second_derivatives_of_renderers_and_drop_ins(call, kernels):
     _, found = calls.step(gradients, calls.arguments(call, kernels, tensors))
     for name, grad in expected.items():
         assert grad.norm() > 0 or (call, name) == (calls.drtk_lookup, "slopes"), name
-        assert relative_error(found[name], grad) < 2e-3, name
+    assert_all_close(found, expected, 2e-3)
 
 
 @every_call
 def test_chunks_change_no_derivative(call, monkeypatch):
     def with_gradients(**leaves):
         outputs = calls.listed(call(**leaves))
-        loss = sum(output.nan_to_num(posinf=0).square().sum() for output in outputs)
+        loss = sum(without_empty(output).square().sum() for output in outputs)
         wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
         return torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
 
@@ -97,7 +97,7 @@ def test_chunks_change_no_derivative(call, monkeypatch):
     for function, (outputs, grads) in zip((call, with_gradients), expected, strict=True):
         found = calls.step(function, tensors)
         torch.testing.assert_close(found[0], outputs, rtol=1e-3, atol=1e-3)
-        assert max(relative_error(found[1][name], grad) for name, grad in grads.items()) < 1e-3
+        assert_all_close(found[1], grads, 1e-3)
 
 
 def test_a_deterministic_scene_has_the_same_gradients(device, request):
@@ -107,7 +107,7 @@ def test_a_deterministic_scene_has_the_same_gradients(device, request):
         _, expected = calls.step(calls.scene, calls.arguments(calls.scene, "cpu", tensors))
     request.getfixturevalue("deterministic")
     _, found = calls.step(calls.scene, calls.arguments(calls.scene, device, tensors))
-    assert max(relative_error(found[name], grad) for name, grad in expected.items()) < 1e-3
+    assert_all_close(found, expected, 1e-3)
 
 
 @pytest.mark.parametrize("call", calls.DENSE_OPS)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import outputs_and_gradients, relative_error
+from harness import assert_all_close, outputs_and_gradients
 
 from rastergrad import ops
 
@@ -37,7 +37,7 @@ def test_equals_a_loop_over_slots(device, mode, features, k):
         lambda f, a: ops.composite(f, point.to(device), a, mode), inputs, device
     )
     expected = outputs_and_gradients(lambda f, a: slot_by_slot(f, point, a, mode), inputs)
-    assert all(relative_error(*pair) < 1e-5 for pair in zip(found, expected, strict=True))
+    assert_all_close(found, expected, 1e-5)
 
 
 def test_opaque_layer(device):

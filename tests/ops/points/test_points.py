@@ -6,11 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from harness import (
+    assert_all_close,
+    assert_close,
     assert_schedules_agree,
     cloud,
     kernel_device,
     outputs_and_gradients,
     relative_error,
+    without_empty,
 )
 
 from rastergrad import ops
@@ -64,12 +67,6 @@ def assert_fragments_equal(found, expected):
     torch.testing.assert_close(found.depth.cpu(), expected.depth.float())
     distance = expected.squared_distance.float()
     torch.testing.assert_close(found.squared_distance.cpu(), distance, atol=1e-4, rtol=1e-4)
-
-
-def assert_results_close(found, expected, tolerance=1e-4):
-    errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
-    assert max(errors) < tolerance, errors
-    assert all(map(math.isfinite, errors))
 
 
 @pytest.mark.parametrize(
@@ -161,9 +158,7 @@ def test_depth_bounds(device, maps):
 
         return outputs_and_gradients(call, [clip, features, opacities], device)
 
-    assert_results_close(
-        both(ops.splat_points, moved, device), both(brute_force_image, bounds, "cpu")
-    )
+    assert_all_close(both(ops.splat_points, moved, device), both(brute_force_image, bounds, "cpu"))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +180,7 @@ def test_splat_equals_brute_force(device, size, channels, k, shared, opacity):
 
         return outputs_and_gradients(call, inputs, device)
 
-    assert_results_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
+    assert_all_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
 
 
 def test_a_few_small_points_splat_alike(device):
@@ -197,7 +192,7 @@ def test_a_few_small_points_splat_alike(device):
 
         return outputs_and_gradients(call, inputs, device)
 
-    assert_results_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
+    assert_all_close(results(ops.splat_points, device), results(brute_force_image, "cpu"))
 
 
 def test_stopping_at_opaque_pixels_changes_nothing(device, monkeypatch):
@@ -208,7 +203,7 @@ def test_stopping_at_opaque_pixels_changes_nothing(device, monkeypatch):
         return outputs_and_gradients(lambda c, f, o: function(c, 9.0, (4, 5), f, o), inputs, device)
 
     found = results(ops.splat_points, device)
-    assert_results_close(found, results(brute_force_image, "cpu"), 1e-5)
+    assert_all_close(found, results(brute_force_image, "cpu"), 1e-5)
     assert (found[-2] == 0).all(1).sum() > 50  # the points that were never reached
 
 
@@ -239,11 +234,11 @@ def test_gradcheck():
 
     def splat(clip, radii, features, opacities):
         image = ops.splat_points(clip, radii, (4, 5), features, opacities, perspective=True)
-        return image.color, image.alpha, image.depth.nan_to_num(posinf=0)
+        return image.color, image.alpha, without_empty(image.depth)
 
     def rasterize(clip):
         fragments = ops.rasterize_points(clip, 2.0, (4, 5), 3)
-        return fragments.depth.nan_to_num(posinf=0), fragments.squared_distance
+        return without_empty(fragments.depth), fragments.squared_distance
 
     assert torch.autograd.gradcheck(splat, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(splat, inputs, fast_mode=True)
@@ -281,10 +276,10 @@ def test_points_that_are_not_finite_are_not_drawn_and_poison_nothing(device):
         return *image[:3], *ops.rasterize_points(clip, radii, (7, 8), 3)[1:]
 
     found, expected = (outputs_and_gradients(call, inputs, device) for inputs in (mixed, good))
-    assert_results_close(found[:5], expected[:5], 1e-6)
+    assert_all_close(found[:5], expected[:5], 1e-6)
     for got, want, axis in zip(found[5:], expected[5:], axes, strict=True):
         assert (got.narrow(axis, 0, 12) == 0).all()
-        assert relative_error(got.narrow(axis, 12, 12), want) < 1e-5
+        assert_close(got.narrow(axis, 12, 12), want, 1e-5)
 
 
 @pytest.mark.parametrize("count", [0, 2], ids=["no points", "none in view"])
@@ -314,7 +309,7 @@ def test_chunks_change_nothing(monkeypatch):
     assert chunks.chunk_size(inputs[0]) > 10_000
     for module in ("coverage", "rasterization", "compositing"):
         monkeypatch.setattr(f"rastergrad.ops.points.{module}.chunk_size", lambda like: 200)
-    assert_results_close(outputs_and_gradients(call, inputs), expected, 1e-5)
+    assert_all_close(outputs_and_gradients(call, inputs), expected, 1e-5)
 
 
 @pytest.mark.parametrize("radius", [1.0, 4.0, 40.0])
