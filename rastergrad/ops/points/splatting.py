@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rastergrad.ops import checks
@@ -87,6 +86,7 @@ class Lists(NamedTuple):
     points: Tensor  # [N] int32 into the flattened [B, P]: all lists, end to end
     starts: Tensor  # [B·H·W]
     counts: Tensor  # [B·H·W]
+    nearest: Tensor  # [B·H·W] the first point whose opacity is not 0, or -1
 
 
 def portable(options: Options, *inputs: Any) -> Tensors:
@@ -123,7 +123,7 @@ def portable(options: Options, *inputs: Any) -> Tensors:
     faint_depth, strong = torch.where(w > 0, z / w, math.inf).detach(), w > discs.FAINT
     depth = torch.where(strong, z / w.where(strong, 1.0), faint_depth)[:, 0]
     image = lists.counts.view(len(clip), frame.height, frame.width)
-    nearest = _first_seen(lists, opacity > 0).view_as(image)
+    nearest = lists.nearest.view_as(image)
     return (
         spread(color, covered, image),
         spread(alpha, covered, image),
@@ -139,6 +139,7 @@ def _lists_until_opaque(
     least_layer = opacity.new_ones(len(geometry.clip) * options.frame.height * options.frame.width)
     log_transmittance = torch.zeros_like(least_layer)  # CUDA has no reproducible scattered product
     counts = torch.zeros_like(least_layer, dtype=torch.int64)
+    first_seen = torch.full_like(counts, coverage.UNLIMITED, dtype=torch.int32)
     room, found = counts + options.k, []
     for pixel, point, slot in coverage.find_fragments(options, geometry, disc, box, room):
         row, column = coverage.pixel_position(pixel, options.frame)
@@ -149,12 +150,15 @@ def _lists_until_opaque(
         opaque = discs.is_opaque(take(log_transmittance, pixel).exp(), take(least_layer, pixel))
         room[pixel[opaque]] = 0
         counts.scatter_add_(0, pixel, torch.ones_like(pixel))
+        seen_slot = slot.int().where(take(opacity, point) > 0, coverage.UNLIMITED)
+        first_seen.scatter_reduce_(0, pixel, seen_slot, "amin")
         found.append((pixel, point.int(), slot.int()))
     starts = counts.cumsum(0) - counts
-    points = counts.new_empty(int(counts.sum()), dtype=torch.int32)
+    points = first_seen.new_full((int(counts.sum()) + 1,), -1)  # the last is none
     for pixel, point, slot in found:
         points.scatter_(0, take(starts, pixel) + slot, point)
-    return Lists(points, starts, counts)
+    nearest = take(points, (starts + first_seen).where(first_seen < counts, len(points) - 1))
+    return Lists(points, starts, counts, nearest)
 
 
 def _parts(counts: Tensor, colors: Tensor) -> Iterator[slice]:
@@ -167,15 +171,6 @@ def _parts(counts: Tensor, colors: Tensor) -> Iterator[slice]:
         start = stop
     if not start:
         yield slice(0, 0)
-
-
-def _first_seen(lists: Lists, shows: Tensor) -> Tensor:  # [B·H·W]
-    """Each list's first point that `shows` [B·P], or -1."""
-    end = len(lists.points)
-    seen = F.pad(take(shows, lists.points).nonzero()[:, 0], (0, 1), value=end)
-    first = take(seen, torch.searchsorted(seen, lists.starts))
-    first = first.where(first < lists.starts + lists.counts, end)
-    return take(F.pad(lists.points, (0, 1), value=-1), first)
 
 
 _splat_points = Op("splat_points", Options, portable, f"{__name__}_kernels", extras=3)
