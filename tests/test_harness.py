@@ -5,6 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 from harness import assert_all_close, assert_schedules_agree, relative_error
+from trust import calls
 
 from rastergrad.ops.runtime.schedules import schedule
 
@@ -52,6 +53,12 @@ def test_a_fault_in_the_results_is_noticed(fault):
 def test_agreeing_on_no_result_is_not_enough(both):
     with pytest.raises(AssertionError):
         assert_all_close(both, both)
+
+
+def test_steps_that_share_a_nan_are_not_the_same():
+    step = FAULTS["NaN in the last"], {}
+    with pytest.raises(AssertionError):
+        calls.assert_same(step, step)
 
 
 def test_the_greatest_error_does_not_skip_a_nan():

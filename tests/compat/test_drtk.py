@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import outputs_and_gradients, quad, relative_error
+from harness import assert_close, outputs_and_gradients, quad
 
 import rastergrad as rg
 from rastergrad import ops
@@ -66,7 +66,7 @@ def test_uv_derivatives_match_the_native_ones():
         *(fragments.face, fragments.weights.permute(0, 3, 1, 2), mask),
         *(cameras.position, cameras.camera_from_world[:, :3, :3], cameras.focal.diag_embed()),
     )
-    assert relative_error(found, expected.mT * mask[..., None, None]) < 1e-3
+    assert_close(found, expected.mT * mask[..., None, None], 1e-3)
 
 
 def test_the_hook_sees_each_pixels_gradient():

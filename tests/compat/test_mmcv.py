@@ -1,7 +1,7 @@
 import pytest
 import torch
 from dense_convolution import at_sites, convolve, convolve_transposed, random_sites, to_dense
-from harness import outputs_and_gradients, relative_error
+from harness import assert_close, outputs_and_gradients
 
 from rastergrad.compat import mmcv
 
@@ -42,7 +42,7 @@ def test_agrees_with_dense_convolution(device, kind):
     tensors = torch.randn(len(inputs), 5), torch.randn(3, 3, 5, 7)
     found = outputs_and_gradients(sparsely, tensors, device)
     for got, want in zip(found, outputs_and_gradients(densely, tensors), strict=True):
-        assert relative_error(got, want) < 1e-5
+        assert_close(got, want, 1e-5)
 
 
 def test_a_dilated_transposed_output_has_the_size_that_mmcv_computes():

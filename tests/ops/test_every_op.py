@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from exercises import EXERCISES
-from harness import assert_schedules_agree, outputs_and_gradients, relative_error
+from harness import assert_all_close, assert_schedules_agree, outputs_and_gradients, without_empty
 
 from rastergrad import ops
 
@@ -16,10 +16,6 @@ from rastergrad import ops
 @pytest.fixture(params=EXERCISES)
 def exercise(request):
     return EXERCISES[request.param]
-
-
-def assert_all_close(found, expected, tolerance=1e-5):
-    assert max(relative_error(*pair) for pair in zip(found, expected, strict=True)) < tolerance
 
 
 def portable_results(exercise, transform=lambda function: function):
@@ -64,9 +60,7 @@ def test_second_derivatives(exercise, kernels):
             outputs = function(*inputs)
             outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
             # Shifted, or the loss of unit vectors would be constant.
-            loss = sum(
-                (o.nan_to_num(posinf=0) + 1).square().sum() for o in outputs if o is not None
-            )
+            loss = sum((without_empty(o) + 1).square().sum() for o in outputs if o is not None)
             return torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
 
         return gradients

@@ -8,7 +8,7 @@ import inspect
 from functools import partial, wraps
 
 import torch
-from harness import cloud, soup
+from harness import assert_close, cloud, soup
 
 import rastergrad as rg
 from rastergrad import ops
@@ -108,9 +108,9 @@ def step(call, tensors, upstream=ripple):
 
 def assert_same(found, expected, tolerance=1e-4):
     """Of two `step`s. Outputs agree to the bit; gradients may be summed in another order."""
-    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
     for name, grad in expected[1].items():
-        assert (found[1][name] - grad).norm() <= tolerance * grad.norm(), name
+        assert_close(found[1][name], grad, tolerance, name)
 
 
 def transform_points(pose, vertices):

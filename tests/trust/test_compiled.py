@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from exercises import EXERCISES
-from harness import outputs_and_gradients, relative_error
+from harness import assert_close, outputs_and_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 from trust import calls
 
@@ -74,6 +74,6 @@ def test_second_derivatives_are_right_or_refused(kernels):
     tensors = calls.arguments(calls.composite, kernels)
     expected = penalty_gradient(calls.composite, tensors)
     found = penalty_gradient(torch.compile(calls.composite, backend="eager"), tensors)
-    assert relative_error(found, expected) < 1e-5
+    assert_close(found, expected, 1e-5)
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         penalty_gradient(torch.compile(calls.composite, backend="aot_eager"), tensors)

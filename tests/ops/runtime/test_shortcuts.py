@@ -3,7 +3,7 @@
 import pytest
 import torch
 from exercises import EXERCISES
-from harness import outputs_and_gradients, relative_error, soup
+from harness import assert_close, outputs_and_gradients, soup
 from torch.utils.checkpoint import checkpoint
 
 from rastergrad import ops
@@ -19,7 +19,7 @@ def assert_tapes_agree(function, inputs, device):
         expected = outputs_and_gradients(function, inputs, device)
     for got, want in zip(found, expected, strict=True):
         assert (got.shape, got.requires_grad) == (want.shape, want.requires_grad)
-        assert relative_error(got, want) < 1e-4
+        assert_close(got, want, 1e-4)
 
 
 # These sort.
@@ -47,7 +47,7 @@ def test_a_tape_does_not_outlive_the_tf32_setting(taping):
         torch.backends.cuda.matmul.fp32_precision = precision
         found = function(*[tensor.to(device) for tensor in inputs])
     assert len(set(map(id, played))) == 2
-    assert relative_error(found, function(*[t.to(device).double() for t in inputs])) < 1e-6
+    assert_close(found, function(*[t.to(device).double() for t in inputs]), 1e-6)
 
 
 def test_a_drop_in_step_is_played_whole(taping):
@@ -73,7 +73,7 @@ def test_one_tensor_for_two_arguments_and_then_two(taping):
     with ops.use_schedule("portable"):
         expected = ops.rasterize_textured(clip, faces, *rest, faces.flip(1))
     assert len(played) == 1
-    assert relative_error(found.color, expected.color) < 1e-4
+    assert_close(found.color, expected.color, 1e-4)
 
 
 def test_a_function_that_hooks_a_gradient_keeps_its_hook(taping):
@@ -126,7 +126,7 @@ def test_backward_stays_out_of_arguments_that_take_no_gradient(taping):
     assert len(played) == 1
     plain, taped = (torch.autograd.grad(layer.barycentrics.sum(), clip)[0] for layer in layers)
     assert plain.any()
-    assert relative_error(taped, plain) < 1e-4
+    assert_close(taped, plain, 1e-4)
 
 
 def test_other_accelerators_need_no_cuda(monkeypatch):

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_schedules_agree, outputs_and_gradients, relative_error
+from harness import assert_close, assert_schedules_agree, outputs_and_gradients
 
 from rastergrad import ops
 
@@ -161,7 +161,7 @@ def test_half_precision_keeps_the_coordinate(device, dtype):
     )
     assert [tensor.dtype for tensor in found] == [dtype, dtype, torch.float32]
     for got, want in zip(found, wanted, strict=True):
-        assert relative_error(got, want) < torch.finfo(dtype).eps
+        assert_close(got, want, torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("asked", [0, 1])

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from dense_convolution import at_sites, convolve, convolve_transposed, random_sites, to_dense
-from harness import outputs_and_gradients, relative_error
+from harness import assert_all_close, outputs_and_gradients, relative_error
 
 from rastergrad import ops, sparse
 from rastergrad.ops.sparse import plans
@@ -51,9 +51,8 @@ def assert_matches_dense(
         [tensor.double() for tensor in tensors],
     )
     assert all(tensor.dtype == dtype for tensor in found)
-    errors = [relative_error(*pair) for pair in zip(found, wanted, strict=True)]
-    assert all(error < tolerance for error in errors), errors
-    return errors
+    assert_all_close(found, wanted, tolerance)
+    return [relative_error(*pair) for pair in zip(found, wanted, strict=True)]
 
 
 @pytest.mark.parametrize(("kind", "axes"), list(itertools.product(KINDS, [2, 3, 4])))

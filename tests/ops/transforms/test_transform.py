@@ -28,7 +28,7 @@ def test_a_point_that_is_not_finite_poisons_no_gradient(device):
     result, *grads = outputs_and_gradients(
         ops.transform_points, (torch.randn(1, 4, 4), points), device
     )
-    assert (result[0, 1:] == 0).all()  # NaN, which the harness turns into 0
+    assert result[0, 1:].isnan().all()
     assert all(grad.isfinite().all() for grad in grads)
 
 

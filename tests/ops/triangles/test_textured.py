@@ -68,7 +68,10 @@ def test_a_quad_seen_face_on_has_finite_gradients(device):
 
     for uv_values in uv, torch.zeros_like(uv):
         found = outputs_and_gradients(render, (clip, torch.rand(16, 16, 3), uv_values), device)
-        assert all(tensor.isfinite().all() for tensor in found)
+        color, alpha, depth, _, *grads = found
+        assert all(tensor.isfinite().all() for tensor in (color, alpha, *grads))
+        assert torch.equal(depth.isfinite(), alpha[..., 0] > 0)
+        assert len(grads) == 3
 
 
 def test_gradcheck():
