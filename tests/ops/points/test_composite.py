@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import outputs_and_gradients, relative_error
+from harness import assert_all_close, outputs_and_gradients
 
 from rastergrad import ops
 
@@ -13,11 +13,14 @@ MODES = ["alpha", "sum", "normalized"]
 
 def slot_by_slot(features, point, alphas, mode):
     features = features.double().expand(len(point), -1, -1)
-    view, color, light = torch.arange(len(point))[:, None, None], 0, 1
+    view, color, transmittance = torch.arange(len(point))[:, None, None], 0, 1
     alphas = alphas.where(point >= 0, 0.0)[..., None]
     for slot in range(point.shape[3]):
-        color = color + light * alphas[..., slot, :] * features[view, point[..., slot].clamp(min=0)]
-        light = light * (1 - alphas[..., slot, :]) if mode == "alpha" else 1
+        color = (
+            color
+            + transmittance * alphas[..., slot, :] * features[view, point[..., slot].clamp(min=0)]
+        )
+        transmittance = transmittance * (1 - alphas[..., slot, :]) if mode == "alpha" else 1
     return color / alphas.sum(3).clamp(min=1e-4) if mode == "normalized" else color
 
 
@@ -34,7 +37,7 @@ def test_equals_a_loop_over_slots(device, mode, features, k):
         lambda f, a: ops.composite(f, point.to(device), a, mode), inputs, device
     )
     expected = outputs_and_gradients(lambda f, a: slot_by_slot(f, point, a, mode), inputs)
-    assert all(relative_error(*pair) < 1e-5 for pair in zip(found, expected, strict=True))
+    assert_all_close(found, expected, 1e-5)
 
 
 def test_opaque_layer(device):
