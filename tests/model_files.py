@@ -6,7 +6,6 @@ import json
 
 import numpy as np
 import torch
-from PIL import Image
 
 import rastergrad as rg
 
@@ -38,6 +37,8 @@ def write(path, content):
 
 
 def write_plain_image(path, color):
+    from PIL import Image
+
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (4, 4), color).save(path)
 
@@ -132,6 +133,8 @@ class Gltf:
         return primitive if material is None else primitive | {"material": material}
 
     def texture(self, pixels, **options):
+        from PIL import Image
+
         png = io.BytesIO()
         Image.fromarray(pixels).save(png, "png", **options)
         images = self.root.setdefault("images", [])

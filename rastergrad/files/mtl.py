@@ -56,6 +56,8 @@ class Definition(NamedTuple):
 def statements(path: Path) -> Iterator[tuple[str, str]]:
     """Each keyword of an OBJ or MTL file, and the rest of its line with any comment."""
     text = path.read_text("utf-8-sig", errors="surrogateescape")
+    if "\0" in text[:64]:
+        raise ValueError(f"{path.name} is binary or UTF-16, and must be UTF-8 or ASCII")
     text = re.sub(r"\\[ \t]*\n", " ", text).replace("\t", " ")
     for line in text.split("\n"):
         keyword, _, rest = line.strip().partition(" ")

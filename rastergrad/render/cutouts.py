@@ -51,4 +51,5 @@ def as_cutout(material: Material) -> Cutout | None:
 
 def unpremultiplied(filtered: Tensor) -> Tensor:
     """The colour [..., C] in a lookup [..., C + 1] of a `Cutout`."""
-    return filtered[..., :-1] / (xp.maximum(filtered[..., -1:], 0.0) + _LEAST_WEIGHT)
+    # A bicubic filter can undershoot, where the opacity is then clamped to 0.
+    return filtered[..., :-1] / (filtered[..., -1:] + _LEAST_WEIGHT).clamp(min=_LEAST_WEIGHT / 2)

@@ -54,7 +54,7 @@ class Mesh(Holder):
     smooth: bool
     rest_vertices: Tensor | None  # [V, 3] if there are `normals`
     _wound_faces: Tensor | None
-    _is_derived: bool  # whether that and the fans are up to date
+    _is_prepared = False  # whether that and the fans are up to date
 
     FIELDS: ClassVar[tuple[str, ...]] = ("vertices", "faces", *ATTRIBUTES, *INDEX_BUFFERS)
     FIELDS += ("texture", "materials", "face_materials", "smooth")
@@ -117,13 +117,13 @@ class Mesh(Holder):
     @property
     def wound_faces(self) -> Tensor:
         """`faces` [F, 3], reversed where they disagree with their normals or their neighbours."""
-        self._derive()
+        self.prepare_shading()
         return self.faces if self._wound_faces is None else self._wound_faces
 
     @property
     def fans(self) -> Fans:
         """Of a mesh with `normals`."""
-        self._derive()
+        self.prepare_shading()
         return Fans._make(getattr(self, f"_fan_{name}") for name in Fans._fields)
 
     def attribute(self, name: str) -> Attribute | None:
@@ -139,6 +139,17 @@ class Mesh(Holder):
         )
         return Attribute(torch.cat([moved, values[:, 3:].expand(*moved.shape[:-1], -1)], -1), rows)
 
+    def prepare_shading(self) -> None:
+        """Find `wound_faces` and `fans`. It reads values, so only on the CPU can it wait."""
+        if self._is_prepared:
+            return
+        with torch.inference_mode(False):
+            if self.normals is not None:
+                fans = find_fans(self.faces, self._indices("normal_faces"))
+                for name, tensor in fans._asdict().items():
+                    setattr(self, f"_fan_{name}", tensor)
+            self._wound_faces, self._is_prepared = self._find_winding(), True
+
     def extra_repr(self) -> str:
         return f"{self.vertices.shape[-2]} vertices, {len(self.faces)} faces"
 
@@ -147,13 +158,20 @@ class Mesh(Holder):
         return self.faces if indices is None else indices
 
     def _checked(self, fields: Fields) -> Fields:
-        old = {name: getattr(self, name, None) for name in self.FIELDS if name != "texture"}
-        if isinstance(vertices := fields.get("vertices"), Tensor):
-            fields["vertices"] = self._on_own_device(vertices)
+        if isinstance(vertices := fields.get("vertices"), Tensor) and self._is_built:
+            present = self.vertices
+            fields["vertices"] = vertices = vertices.to(present.device)
+            # As at each step of a fit. Nothing else can have become wrong.
+            if len(fields) == 1 and (vertices.shape, vertices.dtype) == (
+                present.shape,
+                present.dtype,
+            ):
+                return fields
+        old = self._present(name for name in self.FIELDS if name != "texture")
         return checked_fields(old, fields)
 
-    def _store(self, fields: Fields) -> None:
-        super()._store({name: value for name, value in fields.items() if name != "texture"})
+    def _store(self, fields: Fields, before: Fields) -> None:
+        super()._store({name: value for name, value in fields.items() if name != "texture"}, before)
         if fields.get("texture") is not None:
             self.materials[0].texture = fields["texture"]
 
@@ -166,7 +184,7 @@ class Mesh(Holder):
             self.rest_vertices = self._present_shape()
         if reindexed:
             self._outdate()
-        elif fields.get("normals") is not None and self._is_derived and not is_transformed():
+        elif fields.get("normals") is not None and self._is_prepared and not is_transformed():
             self._wound_faces = self._find_winding()  # with no host read, as at each step of a fit
 
     def _present_shape(self) -> Tensor | None:
@@ -177,23 +195,11 @@ class Mesh(Holder):
         return (vertices if vertices.dim() == 2 else vertices[0]).clone()
 
     def _outdate(self) -> None:
-        self._is_derived = False
+        was_prepared, self._is_prepared = self._is_prepared, False
         for name in "_wound_faces", *(f"_fan_{name}" for name in Fans._fields):
             self.register_buffer(name, None, persistent=False)
-        if not self.faces.is_cpu:
-            self._derive()
-
-    def _derive(self) -> None:
-        """What only shading needs. It reads values, so only on the CPU can it wait until then."""
-        if self._is_derived:
-            return
-        with torch.inference_mode(False):
-            if self.normals is not None:
-                for name, tensor in (
-                    find_fans(self.faces, self._indices("normal_faces"))._asdict().items()
-                ):
-                    setattr(self, f"_fan_{name}", tensor)
-            self._wound_faces, self._is_derived = self._find_winding(), True
+        if was_prepared or not self.faces.is_cpu:
+            self.prepare_shading()
 
     @torch.no_grad()
     def _find_winding(self) -> Tensor | None:
@@ -206,7 +212,7 @@ class Mesh(Holder):
 
     def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not move(self.faces[:0]).is_cpu:
-            self._derive()
+            self.prepare_shading()
         return super()._apply(move, recurse)  # type: ignore[no-any-return]
 
     def check_parts(self) -> None:

@@ -1,8 +1,9 @@
 """How the scene's modules hold the tensors that they are given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import chain
+from numbers import Real
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -19,19 +20,17 @@ M = TypeVar("M", bound=nn.Module)
 _FAR_FROM_ORIGIN = 2.0**14
 
 
-def as_floats(
-    values: Tensor | Sequence[float] | float, dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """A tensor as it is, and numbers as a new one."""
-    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+def as_floats(values: Tensor | Sequence[float] | float) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float32)
 
 
 def as_position(values: Tensor | Sequence[float]) -> Tensor:
     """`as_floats`, but in float64 for numbers as large as map coordinates."""
     if isinstance(values, Tensor):
         return values
-    exact = torch.tensor(values, dtype=torch.float64)
-    return exact if (exact.abs() >= _FAR_FROM_ORIGIN).any() else exact.float()
+    numbers = values if isinstance(values, Iterable) else ()
+    is_far = any(isinstance(x, Real) and abs(float(x)) >= _FAR_FROM_ORIGIN for x in numbers)
+    return torch.tensor(values, dtype=torch.float64 if is_far else torch.float32)
 
 
 def on_device(module: M, device: torch.device | None) -> M:
@@ -65,6 +64,7 @@ class Holder(nn.Module):
 
     FIELDS: ClassVar[tuple[str, ...]] = ()
     TRAINABLE: ClassVar[tuple[str, ...]] = ()  # at first
+    _is_built = False
 
     def update(self, **fields: Any) -> None:
         """Assign several fields that fit only each other, as after remeshing; all or none."""
@@ -73,9 +73,12 @@ class Holder(nn.Module):
                 f"{type(self).__name__}: fields are {', '.join(self.FIELDS)}, got {unknown[0]}"
             )
         fields = self._checked(fields)
-        before = {name: getattr(self, name, None) for name in fields}
-        self._store(fields)
-        check_users(self, undo=lambda: self._store(before))
+        before = self._present(fields)
+        self._store(fields, before)
+        if self._is_built:
+            check_users(self, undo=lambda: self._store(before, self._present(before)))
+        else:
+            self._is_built = True
         self._updated(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -113,18 +116,22 @@ class Holder(nn.Module):
             if part is not self:
                 _users.setdefault(part, WeakSet()).add(self)
 
-    def _on_own_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(next(chain(self.parameters(), self.buffers()), tensor).device)
+    def _present(self, names: Iterable[str]) -> Fields:
+        return {name: getattr(self, name) if self._is_built else None for name in names}
 
-    def _store(self, fields: Fields) -> None:
+    def _on_own_device(self, tensor: Tensor) -> Tensor:
+        """That of the first field."""
+        return tensor.to(getattr(self, self.FIELDS[0]).device) if self._is_built else tensor
+
+    def _store(self, fields: Fields, before: Fields) -> None:
         for name, value in fields.items():
-            old = getattr(self, name, None)
-            if parametrize.is_parametrized(self, name):
+            old = before[name]
+            # A parametrization is a property of the class.
+            if isinstance(getattr(type(self), name, None), property):
                 super().__setattr__(name, value)
             elif isinstance(value, Tensor) or isinstance(old, Tensor):
-                trainable = name in self.TRAINABLE
-                if isinstance(old, nn.Parameter):
-                    trainable = old.requires_grad
+                is_parameter = isinstance(old, nn.Parameter)
+                trainable = old.requires_grad if is_parameter else name in self.TRAINABLE
                 hold(self, name, value, trainable=trainable)
             else:
                 super().__setattr__(name, value)

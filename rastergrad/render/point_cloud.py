@@ -75,7 +75,7 @@ class PointCloud(Holder):
                 where, "positions", fields["positions"], ("P", 3), ("B", "P", 3)
             )
             fields["positions"] = self._on_own_device(given)
-        new: Fields = {name: getattr(self, name, None) for name in self.FIELDS} | fields
+        new = self._present(self.FIELDS) | fields
         positions, unit = new["positions"], new["radius_unit"]
         count, device = positions.shape[-2], positions.device
         checks.choice(where, "radius_unit", unit, RadiusUnit)

@@ -60,7 +60,7 @@ def faces_at(faces: Tensor, vertices: Tensor) -> Tensor:
 
 
 def _has_twins(faces: Tensor, suspects: Tensor) -> bool:
-    triples = faces_at(faces, suspects).sort(1).values
+    triples = faces_at(faces, suspects).cpu().sort(1).values
     return len(triples.unique(dim=0)) < len(triples)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rastergrad.ops import checks
+from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.environment import Environment
@@ -55,6 +56,8 @@ class Scene(nn.Module):
             raise ValueError(f"Scene: an object's name must be a free attribute, got {name!r}")
         if not self.poses:
             on_device(self, _points_of(thing).device)
+        if isinstance(thing, Mesh) and not is_transformed():
+            thing.prepare_shading()  # so that a render can be compiled whole
         self.add_module(name, thing)
         if pose is not None or name not in self.poses:
             self.poses[name] = on_device(pose or Pose(), _points_of(thing).device)

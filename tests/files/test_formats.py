@@ -227,6 +227,7 @@ def test_gltf_integers_may_have_a_decimal_point(tmp_path):
 BINARY_PLY = PLY_HEADER.replace("ascii", "binary_little_endian").encode() + bytes(36)
 BAD_MESHES = {
     "empty.obj": ("", "no faces"),
+    "wide.obj": ((TRIANGLE + "f 1 2 3").encode("utf-16"), "UTF-16"),
     "cut.obj": (TRIANGLE + "f 1 2", "2 corners"),
     "short.obj": ("v 0 0\n" + TRIANGLE + "f 1 2 3", "'v' line"),
     "index.obj": (TRIANGLE + "f 1 2 4", "index 4 is out of range"),

@@ -1,5 +1,7 @@
 import copy
 import math
+import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from model_files import CUBE, CUBE_FACES, mesh_of
 
 import rastergrad as rg
 from rastergrad import Camera, Material, Mesh, PointCloud, Pose, Scene, Texture
+from rastergrad.ops.runtime.tape import recording
 
 FRONT = Camera.look_at((0, 0, 5), size=(8, 8), extent=2.0)
 
@@ -353,3 +356,32 @@ def test_map_coordinates_as_python_numbers():
         picture(431207.37, 5318944.22, 312), picture(0, 0, 0), atol=1e-4, rtol=0
     )
     assert Camera.look_at((0, 0, 9e4), size=(1, 1)).focal.dtype == torch.float32
+
+
+def loaded_kinds():
+    """What files bring: authored normals, a cutout, one-sided faces, and mixed winding."""
+    ball = rg.sphere(0, 0.6)
+    points, faces = ball.vertices.detach(), torch.cat([ball.faces[:3].flip(1), ball.faces[3:]])
+    leaf = Material(torch.rand(4, 4, 3), opacity=torch.rand(4, 4, 1), double_sided=False)
+    return Scene(
+        leaf=Mesh(points, faces, uv=points[:, :2], normals=points, materials=[leaf]),
+        mist=Mesh(points + 0.3, faces, normals=points, opacities=torch.rand(12, 1)),
+        rock=Mesh(points - 0.3, faces),
+        lights=[rg.DirectionalLight((1, 2, 3))],
+    )
+
+
+def test_what_files_bring_needs_no_values(kernels, monkeypatch):
+    scene = loaded_kinds().to("meta").requires_grad_()
+    monkeypatch.setattr(recording, "shapes_only", True)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
+    scene.leaf.update(vertices=2 * scene.leaf.vertices, normals=scene.leaf.normals + 1)
+    scene.render(ORBIT.to("meta"), layers=2).color.sum().backward()
+    assert scene.mist.opacities.grad.shape == (12, 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="cached_property takes a lock before 3.12")
+def test_what_files_bring_compiles_whole():
+    scene = loaded_kinds()
+    compiled = torch.compile(scene.render, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(ORBIT, layers=1).color, scene.render(ORBIT, layers=1).color)
