@@ -134,10 +134,9 @@ class Mesh(Holder):
         assert self.rest_vertices is not None
         rows, corners = distinct_corners(self.fans.faces, indices)
         values, owners = values[indices.flatten()[corners]], self.fans.faces.flatten()[corners]
-        moved = carried(values[:, :3], self.fans, self.rest_vertices, self.vertices, owners).to(
-            values.dtype
-        )
-        return Attribute(torch.cat([moved, values[:, 3:].expand(*moved.shape[:-1], -1)], -1), rows)
+        moved = carried(values[:, :3], self.fans, self.rest_vertices, self.vertices, owners)
+        signs = values[:, 3:].expand(*moved.shape[:-1], -1)
+        return Attribute(torch.cat([moved.to(signs.dtype), signs], -1), rows)
 
     def prepare_shading(self) -> None:
         """Find `wound_faces` and `fans`. It reads values, so only on the CPU can it wait."""
@@ -162,10 +161,8 @@ class Mesh(Holder):
             present = self.vertices
             fields["vertices"] = vertices = vertices.to(present.device)
             # As at each step of a fit. Nothing else can have become wrong.
-            if len(fields) == 1 and (vertices.shape, vertices.dtype) == (
-                present.shape,
-                present.dtype,
-            ):
+            is_alike = vertices.shape == present.shape and vertices.dtype == present.dtype
+            if is_alike and len(fields) == 1:
                 return fields
         old = self._present(name for name in self.FIELDS if name != "texture")
         return checked_fields(old, fields)

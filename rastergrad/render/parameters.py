@@ -75,10 +75,10 @@ class Holder(nn.Module):
         fields = self._checked(fields)
         before = self._present(fields)
         self._store(fields, before)
-        if self._is_built:
-            check_users(self, undo=lambda: self._store(before, self._present(before)))
-        else:
+        if not self._is_built:
             self._is_built = True
+        elif not all(_is_of_one_shape(value, before[name]) for name, value in fields.items()):
+            check_users(self, undo=lambda: self._store(before, self._present(before)))
         self._updated(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -137,12 +137,18 @@ class Holder(nn.Module):
                 super().__setattr__(name, value)
 
 
+def _is_of_one_shape(new: Any, old: Any) -> bool:
+    return isinstance(new, Tensor) and isinstance(old, Tensor) and new.shape == old.shape
+
+
 # The modules that each is a part of. It is kept apart from them, so that copies do not take it.
 _users: WeakKeyDictionary[nn.Module, WeakSet[Holder]] = WeakKeyDictionary()
 
 
 def check_users(part: nn.Module, undo: Callable[[], None]) -> None:
     """After a change to `part`, such as a texture, which may not suit the meshes that use it."""
+    if torch.compiler.is_compiling():  # which cannot trace weak references
+        return
     try:
         for user in list(_users.get(part, ())):
             user.check_parts()
