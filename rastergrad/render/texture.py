@@ -95,7 +95,7 @@ class Texture(Holder):
             changes["wrap_u"], changes["wrap_v"] = (wrap, wrap) if isinstance(wrap, str) else wrap
         if changes or "sampler" in fields:
             sampler = fields.get("sampler", self.sampler if self._is_built else ops.Sampler())
-            fields["sampler"] = sampler._replace(**changes).checked("Texture")
+            fields["sampler"] = ops.Sampler(**sampler._asdict() | changes).checked("Texture")
         return fields
 
 
