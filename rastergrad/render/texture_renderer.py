@@ -59,20 +59,21 @@ def draw_mesh(
     # Float64 positions far from the origin are needed only until they are projected.
     dtype = torch.promote_types(mesh.materials[0].texture.image.dtype, torch.float32)
     clip = cameras.project(mesh.vertices).to(dtype)
-    if not _is_one_opaque_texture(mesh, options):
+    is_one_layer = between is None and not mesh.is_translucent
+    if not _is_one_opaque_texture(mesh, options) or 1:
         peeled = list(_peel(mesh, clip, cameras, options))
-    else:
-        whole = between is None and options.supersample == 1
-        color, alpha, depth, face = _draw_fused(mesh, clip, cameras, whole)
-        object_id = face.clamp(max=0) if options.object_ids else None
-        if whole:
-            return Rendering(color, alpha, depth, None, object_id)
-        layer = Layer(color, alpha, cameras.view_depth(depth)[..., None], None, object_id)
-        peeled = [_Peeled(layer, face, depth, None)]
+    near, far = cameras.depth_bounds
 
     *in_fronts, last = None, *(each.shows_through for each in peeled)
     behind = between(just_behind(last), None) if between and last is not None else None
     for (layer, face, depth, _), in_front in zip(peeled[::-1], in_fronts[::-1], strict=True):
+        images = [image for image in (layer.depth, layer.color, layer.alpha, layer.normals) if image is not None]
+        distance, color, alpha, *normals = ops.with_motion_gradients(
+            images, clip, mesh.faces, face, near=near, far=far, linear_depth=cameras.linear_depth, silhouettes=is_one_layer
+        )
+        layer = Layer(color, alpha, distance * alpha if mesh.is_translucent else distance, normals[0] if normals else None, layer.object_id)
+        if is_one_layer:
+            return finished(layer, options.supersample)
         layer = layer if behind is None else stacked(layer, behind)
         if between:
             layer = stacked(
@@ -81,7 +82,7 @@ def draw_mesh(
         # All that changes when this layer's outline moves is now in the image.
         images = [image for image in layer[:4] if image is not None]
         color, alpha, depth, *normals = ops.with_silhouette_gradients(
-            images, clip, mesh.faces, face, in_front=in_front
+            images, clip, mesh.faces, face, near=near, far=far, in_front=in_front
         )
         behind = Layer(color, alpha, depth, normals[0] if normals else None, layer.object_id)
     assert behind is not None
@@ -98,7 +99,7 @@ def _peel(
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
-            *(clip, mesh.faces, cameras.size),
+            *(clip.detach(), mesh.faces, cameras.size),
             near=near,
             far=far,
             cull=cull,
@@ -113,6 +114,7 @@ def _peel(
                 goes_on = images.per_pixel(mesh.by_material(has_opacity)) > 0
             if not images.alpha.requires_grad:
                 goes_on = goes_on & (images.alpha[..., 0] < 1)
+            goes_on = torch.nn.functional.max_pool2d(goes_on.float(), 3, 1, 1) > 0
             if options.layers is not None or goes_on.any():
                 shows_through = fragments.depth.detach().where(goes_on, torch.inf)
         yield _Peeled(_shaded(images, options), fragments.face, fragments.depth, shows_through)
@@ -163,7 +165,7 @@ def _shaded(images: SurfaceImages, options: DrawOptions) -> Layer:
         color = color.where(images.mask[..., None], 0.0)
     depth = images.cameras.view_depth(fragments.depth)[..., None]
     if mesh.is_translucent:
-        color, depth = color * images.alpha, depth * images.alpha
+        color = color * images.alpha
         normals = None if normals is None else normals * images.alpha
     object_id = images.per_pixel(mesh.face_objects) if options.object_ids else None
     return Layer(color, images.alpha, depth, normals, object_id)

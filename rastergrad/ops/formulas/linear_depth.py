@@ -16,6 +16,10 @@ class LinearDepth(NamedTuple):
     reciprocal: bool
 
 
+NO_DEPTH = LinearDepth(0.0, False)
+CLIP_DEPTH = LinearDepth(1.0, False)
+
+
 def linear_depth(clip_depth: Tensor, scale: float, reciprocal: bool) -> Tensor:
     if reciprocal:
         return scale / clip_depth

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from rastergrad.ops import checks
 from rastergrad.ops.runtime import private
 
@@ -34,3 +37,8 @@ def schedule() -> Schedule:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work, which only plain PyTorch serves."""
     return private.is_transformed()
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether anyone may ask for a derivative in `tensor`, which a transform does not let on."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed()

@@ -1,0 +1,193 @@
+"""How the boundaries around each pixel move with the vertices: the portable code of `walks`."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops.formulas.linear_depth import LinearDepth
+from rastergrad.ops.formulas.varying import Varying
+from rastergrad.ops.portable.rows import take
+from rastergrad.ops.triangles import barycentric, walks
+from rastergrad.ops.triangles.barycentric import Pixel
+from rastergrad.ops.triangles.boundaries import Step, facet
+from rastergrad.ops.triangles.coverage import Corner
+from rastergrad.ops.triangles.rasterization import gather_corners
+from rastergrad.ops.triangles.visibility import corner_rows
+from rastergrad.ops.triangles.walks import Motion, Place
+
+Fields = TypeVar("Fields", Place, Motion)
+
+
+class Options(NamedTuple):
+    surfaces: bool  # the boundaries within a surface count
+    silhouettes: bool  # those between surfaces do
+    near: float
+    far: float
+    linear_depth: LinearDepth  # of the first image; none if its scale is 0
+
+
+class Layer(NamedTuple):
+    """The triangles and what each pixel sees of them, without gradients."""
+
+    clip: Tensor  # [1 or B, V, 4]
+    faces: Tensor  # [1 or B, F, 3]
+    partners: Tensor  # like `faces`
+    face: Tensor  # [B, H, W]
+    in_front: Tensor | None  # [B, H, W]
+
+
+class Walkers(NamedTuple):
+    """Pixels [N] that each head for one neighbour."""
+
+    view: Tensor
+    row: Tensor
+    column: Tensor
+    face: Tensor
+    goal: Tensor  # the neighbour's face
+    step: Step
+
+
+def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -> Tensor:
+    """Zeros [N, 5] with a gradient in `clip`, for the covered pixels at the flat positions `index`.
+
+    It is that of how far each pushes its boundaries right, left, down and up, and of its z/w.
+    """
+    _, height, width = layer.face.shape
+    view, row, column = index // (height * width), index // width % height, index % width
+    right, down = index.new_tensor([[1, -1, 0, 0], [0, 0, 1, -1]])[..., None]
+    steps, face = Step(right.to(clip.dtype), down.to(clip.dtype)), layer.face.take(index).long()
+    # Past the image's edge a pixel finds its own face, and so needs no walk.
+    beside = (row + down).clamp(0, height - 1), (column + right).clamp(0, width - 1)
+    goal = layer.face[view, *beside].long()
+    pixel = barycentric.pixel_at(row, column, height, width, clip)
+    corners = _corners(clip, layer.faces, view, face)
+    fixed = [Corner(*(part.detach() for part in corner)) for corner in corners]
+
+    # Most walks end in the pixel's own face or in the next one. These are [4, N].
+    place = walks.cross_face(face, *fixed, pixel, steps, walks.REACH)
+    partner = _partner(layer, view, place)
+    joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
+    motion = walks.along_step(steps, 0.5 * options.surfaces * joins.to(clip.dtype))
+    pushes = _moved(corners, place, pixel, steps, motion)
+
+    side, own = (~joins).nonzero().unbind(1)
+    step = Step(steps.x[side, 0], steps.y[side, 0])
+    walkers = Walkers(view[own], row[own], column[own], face[own], goal[side, own], step)
+    place, motion = _follow_boundaries(options, layer, walkers)
+    moving = _corners(clip, layer.faces, walkers.view, place.face)
+    push = _moved(moving, place, _pixel(layer, walkers), step, motion)
+    pushes = pushes.index_put((side, own), push)
+
+    deeper = zero = clip.new_zeros(len(index))
+    if options.linear_depth.scale:
+        step = Step(zero + 1, zero)
+        centre = walks.cross_face(face, *fixed, pixel, step, 0.0)
+        deeper = _moved(corners, centre, pixel, step, Motion(zero, zero, zero + 1))
+    return torch.cat([pushes, deeper[None]]).T
+
+
+def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion: Motion) -> Tensor:
+    """Zeros with the gradient of a boundary that follows `place` by `motion`."""
+    terms = [
+        rate * (part - part.detach())
+        for corner, rates in zip(corners, walks.place_vjp(place, pixel, step, motion), strict=True)
+        for part, rate in zip(corner, rates, strict=True)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _follow_boundaries(options: Options, layer: Layer, walkers: Walkers) -> tuple[Place, Motion]:
+    """The point of its own surface with which each pixel moves its boundary, and by how much."""
+    neighbours = _neighbours(walkers)
+    own, other = _walk(layer, walkers), _walk(layer, neighbours)
+    start = _plane(layer, walkers, walkers.face).value
+    other_start = _plane(layer, neighbours, neighbours.face).value
+    alone = walkers.goal < 0
+    meeting = walks.meeting(start, own, other_start, other, alone)
+    joins = meeting.joins | (own.face == walkers.goal) | (~alone & (other.face == walkers.face))
+    counts = ~joins & options.silhouettes
+    if layer.in_front is not None:
+        in_front = (layer.in_front[w.view, w.row, w.column] for w in (walkers, neighbours))
+        counts &= ~walks.is_peeled(start, *in_front)
+    share = torch.where(joins, 0.5 * options.surfaces, meeting.share * counts)
+    motion = walks.along_step(walkers.step, share.to(start.dtype))
+
+    cuts = counts & (meeting.cuts | walks.is_clipped(own, options.near, options.far))
+    cut = cuts.nonzero()[:, 0]
+    at_cut, by_cut = _follow_cuts(options, layer, take(walkers, cut), take(own, cut))
+    return _put(own, cut, at_cut), _put(motion, cut, by_cut)
+
+
+def _follow_cuts(
+    options: Options, layer: Layer, walkers: Walkers, end: Place
+) -> tuple[Place, Motion]:
+    """Each walk is made again, as far as the face that passes behind the other surface."""
+    neighbours, step = _neighbours(walkers), walkers.step
+
+    def other_plane(face: Tensor) -> Varying:
+        return walks.cutting_plane(_plane(layer, walkers, face), end, options.near, options.far)
+
+    face = _walk(layer, walkers, other_plane(neighbours.face)).face
+    other = other_plane(_walk(layer, neighbours, _plane(layer, neighbours, walkers.face)).face)
+    own, corners = _plane(layer, walkers, face), _corners(*layer[:2], walkers.view, face)
+    distance = walks.cut_distance(own, other, step)
+    place = walks.cross_face(face, *corners, _pixel(layer, walkers), step, distance)
+    return place, walks.cut_motion(own, other, step)
+
+
+def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place:
+    """Where each walk stops. It goes no further than the face that passes behind the `floor`."""
+    corners = _corners(layer.clip, layer.faces, walkers.view, walkers.face)
+    pixel = _pixel(layer, walkers)
+    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step, walks.REACH)
+    under_way = torch.arange(len(walkers.face), device=walkers.face.device)
+    for _ in range(walks.MOST_FACES):
+        partner, depth = _partner(layer, walkers.view, place), math.inf
+        if floor is not None:
+            depth = walks.depth_along(take(floor, under_way), walkers.step, place.distance)
+        going = ((partner >= 0) & (place.face != walkers.goal) & (place.depth < depth)).nonzero()
+        if len(going) == 0:
+            break
+        going = going[:, 0]
+        walkers, partner, under_way = take(walkers, going), partner[going], under_way[going]
+        face, pixel = partner // 3, _pixel(layer, walkers)
+        corners = _corners(layer.clip, layer.faces, walkers.view, face)
+        ahead = walks.cross_face(face, *corners, pixel, walkers.step, walks.REACH)
+        goes_on = walks.goes_on(ahead, partner % 3, *corners)
+        last = _put(last, under_way, walks.either(goes_on, ahead, take(place, going)))
+        place = ahead._replace(edge=ahead.edge.where(goes_on, -1))
+    return last
+
+
+def _neighbours(walkers: Walkers) -> Walkers:
+    """The walks back. A neighbour that sees nothing borrows the pixel's face, and is there."""
+    view, row, column, face, goal, step = walkers
+    row, column = row + step.y.long(), column + step.x.long()
+    return Walkers(view, row, column, goal.where(goal >= 0, face), face, Step(-step.x, -step.y))
+
+
+def _pixel(layer: Layer, walkers: Walkers) -> Pixel:
+    _, height, width = layer.face.shape
+    return barycentric.pixel_at(walkers.row, walkers.column, height, width, layer.clip)
+
+
+def _corners(clip: Tensor, faces: Tensor, view: Tensor, face: Tensor) -> list[Corner]:
+    return [Corner(*parts) for parts in gather_corners(clip, corner_rows(faces, view, face, clip))]
+
+
+def _plane(layer: Layer, walkers: Walkers, face: Tensor) -> Varying:
+    """The z/w of `face` at the walkers' pixels."""
+    a, b, c = _corners(layer.clip, layer.faces, walkers.view, face)
+    return facet(a, b, c, _pixel(layer, walkers)).depth
+
+
+def _partner(layer: Layer, view: Tensor, place: Place) -> Tensor:
+    """The corner of another face that lies opposite the edge of `place`; -1 for none."""
+    row = place.face + view * layer.faces.shape[1] if len(layer.faces) > 1 else place.face
+    return layer.partners.take(3 * row + place.edge.clamp(min=0)).where(place.edge >= 0, -1)
+
+
+def _put(fields: Fields, index: Tensor, values: Fields) -> Fields:
+    return type(fields)(*(a.index_put((index,), b) for a, b in zip(fields, values, strict=True)))

@@ -1,0 +1,266 @@
+"""The gradient of moving surfaces, on CUDA.
+
+One kernel goes over the pixels, and settles each boundary that lies in the pixel's own face or on
+its edge. It lists the rest, which are few and slow, so that a second kernel can fill its warps.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.blocks.copy_kernels import copied
+from rastergrad.ops.blocks.scatter import scatter_rows, scatter_sums
+from rastergrad.ops.blocks.tiles import (
+    Tile,
+    Tiles,
+    any_lane,
+    neighbours,
+    own_tile,
+    stack4,
+    tiles_over,
+)
+from rastergrad.ops.formulas import linear_depth as depth_formulas
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.definition import Backward, Tensors
+from rastergrad.ops.runtime.launch import Pointer, kernel, multiprocessors
+from rastergrad.ops.triangles.boundaries import Step
+from rastergrad.ops.triangles.boundary_kernels import (
+    Layer,
+    Walkers,
+    follow_boundaries,
+    partner_corner,
+    walks,
+)
+from rastergrad.ops.triangles.boundary_motion import Options
+from rastergrad.ops.triangles.corner_kernels import (
+    corner_rows,
+    indexed,
+    load_clip,
+    load_face,
+    only_where,
+    pixel_centre,
+    scatter_corners,
+)
+from rastergrad.ops.triangles.coverage import Corner
+from rastergrad.ops.triangles.partners_kernels import partner_corners
+from rastergrad.ops.triangles.walks import Motion
+
+depths = for_triton(depth_formulas)
+
+FIRST_IMAGE = 4  # among the inputs
+
+
+class Image(NamedTuple):
+    pixels: Pointer  # None stands for 1 wherever there is a face
+    grad: Pointer  # None if the loss did not use the image
+    channels: tl.constexpr
+
+
+class Images(NamedTuple):
+    """As many as a render has. Only `depth` also changes as its surface comes nearer."""
+
+    depth: Image
+    first: Image
+    second: Image
+    third: Image
+
+
+class Queue(NamedTuple):
+    entries: Pointer  # 4 × pixel + side
+    count: Pointer
+
+
+NO_IMAGE = Image(None, None, 0)
+
+
+def forward(options: Options, *inputs: Tensor) -> Tensors:
+    return tuple(copied(image) for image in inputs[FIRST_IMAGE:])
+
+
+def backward(options: Options, call: Backward) -> Tensors:
+    clip, faces, face, in_front, *images = call.inputs
+    grad_clip = None
+    if call.needed[0]:
+        grad_clip = clip_gradient(options, clip, faces, face, in_front, images, call.grads)
+    return grad_clip, None, None, None, *call.grads
+
+
+def clip_gradient(
+    options: Options,
+    clip: Tensor,
+    faces: Tensor,
+    face: Tensor,
+    in_front: Tensor | None,
+    images: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+) -> Tensor | None:
+    given = [
+        NO_IMAGE if grad is None else Image(image, grad, math.prod(grad.shape[3:]))
+        for image, grad in zip(images, grads, strict=True)
+    ]
+    depth = given.pop(0) if options.linear_depth.scale else NO_IMAGE
+    used = [image for image in given if image is not NO_IMAGE]
+    layer = Layer(indexed(clip, faces), partner_corners(clip, faces), face, in_front)
+    boundaries = 4 * face.numel()
+    entries = face.new_empty(boundaries, dtype=torch.uint32 if boundaries <= 2**32 else torch.int64)
+    tiles, warps = tiles_over(face.shape), tiles_over(face.shape, warps=1)
+    warps = warps._replace(programs=min(warps.programs, 32 * multiprocessors(clip.device)))
+
+    def launch(grad_clip: Tensor | None) -> None:
+        for start in range(0, max(len(used), 1), 3):
+            others = (*used[start:], NO_IMAGE, NO_IMAGE, NO_IMAGE)[:3]
+            group = Images(NO_IMAGE if start else depth, *others)
+            queue = Queue(entries, face.new_zeros(1, dtype=torch.int64))
+            _near_boundaries(tiles, grad_clip, queue, group, layer, options)
+            _far_boundaries(warps, grad_clip, queue, group, layer, options)
+
+    return scatter_sums(launch, [clip])[0]
+
+
+@triton.jit
+def _load(at: Pointer, mask: tl.tensor) -> tl.tensor:
+    return tl.load(at, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < float("inf"), values, 0.0)
+
+
+@triton.jit
+def _pixel_share(tile: Tile, step: Step) -> tl.tensor:
+    """Of a boundary's change: half, or all of it at the image's edge, where there is no other."""
+    place = tl.where(step.x != 0, tile.column, tile.row)
+    last = tl.where(step.x != 0, tile.width, tile.height) - 1
+    return tl.where((place == 0) | (place == last), 1.0, 0.5)
+
+
+@triton.jit
+def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor) -> tl.tensor:
+    """The loss's gradient, through one image, for a boundary that moves towards the other pixel."""
+    total = tl.zeros(alone.shape, tl.float32)
+    if image.grad is not None:
+        # A few channels are read one by one, which keeps each pixel in its own lane.
+        width: tl.constexpr = 1 if image.channels <= 4 else 16
+        own_share, other_share = _pixel_share(own, step), _pixel_share(other, step)
+        for first in range(0, image.channels, width):
+            channel = first + tl.arange(0, width)[None, :]
+            here = own.index[:, None] * image.channels + channel
+            there = other.index[:, None] * image.channels + channel
+            own_mask = own.inside[:, None] & (channel < image.channels)
+            other_mask = other.inside[:, None] & (channel < image.channels)
+            if image.pixels is None:
+                jump = alone[:, None].to(tl.float32)
+            else:
+                jump = _load(image.pixels + here, own_mask) - _load(image.pixels + there, other_mask)
+            grad = own_share[:, None] * _finite(_load(image.grad + here, own_mask))
+            grad += other_share[:, None] * _finite(_load(image.grad + there, other_mask))
+            total += tl.sum(_finite(jump) * grad, 1)
+    return total
+
+
+@triton.jit
+def _pull(images: Images, own: Tile, other: Tile, step: Step, alone: tl.tensor) -> tl.tensor:
+    total = _pull_of(images.depth, own, other, step, alone)
+    total += _pull_of(images.first, own, other, step, alone)
+    total += _pull_of(images.second, own, other, step, alone)
+    return tl.where(other.inside, total + _pull_of(images.third, own, other, step, alone), 0.0)
+
+
+@triton.jit
+def _only(tile: Tile, mask: tl.tensor) -> Tile:
+    return Tile(tile.view, tile.row, tile.column, tile.index, mask, tile.height, tile.width)
+
+
+@triton.jit
+def _sum(a: Corner, b: Corner) -> Corner:
+    return Corner(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w)
+
+
+@triton.jit
+def _enqueue(queue: Queue, index: tl.tensor, sides: tl.tensor) -> None:
+    """List the boundaries of the pixels `index` whose bits are set in `sides`."""
+    counts = (sides & 1) + (sides >> 1 & 1) + (sides >> 2 & 1) + (sides >> 3)
+    total = tl.sum(counts)
+    if total > 0:
+        at = tl.atomic_add(queue.count, total.to(tl.int64), sem="relaxed")
+        at += tl.cumsum(counts) - counts
+        for side in tl.static_range(4):
+            tl.store(queue.entries + at, 4 * index + side, sides >> side & 1 != 0)
+            at += sides >> side & 1
+
+
+@kernel
+def _near_boundaries(
+    tiles: Tiles, grad_clip: Pointer, queue: Queue, images: Images, layer: Layer, options: Options
+) -> None:
+    whole = own_tile(tiles)
+    face = load_face(layer.face, whole.index, whole.inside)
+    if any_lane(face >= 0):
+        rows = corner_rows(layer.mesh, whole.view, face)
+        tile, pixel = _only(whole, rows.valid), pixel_centre(whole)
+        a, b, c = load_clip(layer.mesh, rows)
+        zero, queued = tl.zeros_like(a.x), tl.zeros_like(face)
+        grad_a = Corner(zero, zero, zero, zero)
+        grad_b, grad_c = grad_a, grad_a
+        if images.depth.grad is not None:
+            depth = _load(images.depth.pixels + tile.index, tile.inside)
+            grad = _finite(_load(images.depth.grad + tile.index, tile.inside))
+            deeper = Motion(zero, zero, depths.linear_depth_vjp(depth, *options.linear_depth, grad))
+            centre = walks.cross_face(face, a, b, c, pixel, Step(zero + 1, zero), 0.0)
+            grad_a, grad_b, grad_c = walks.place_vjp(centre, pixel, Step(zero, zero), deeper)
+        for side in tl.static_range(4):
+            other, right, down = neighbours(tile, side)
+            step = Step(right.to(tl.float32), down.to(tl.float32))
+            goal = load_face(layer.face, other.index, other.inside)
+            place = walks.cross_face(face, a, b, c, pixel, step, walks.REACH)
+            partner = partner_corner(layer, tile.view, place, other.inside & (goal != face))
+            joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
+            pull = _pull(images, tile, other, step, goal < 0)
+            queued |= tl.where(~joins & (pull != 0), 1 << side, 0)
+            if options.surfaces:
+                motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
+                by_a, by_b, by_c = walks.place_vjp(place, pixel, step, motion)
+                grad_a, grad_b, grad_c = _sum(grad_a, by_a), _sum(grad_b, by_b), _sum(grad_c, by_c)
+        _enqueue(queue, tile.index, queued)
+        if options.surfaces:
+            first, second, third = stack4(*grad_a), stack4(*grad_b), stack4(*grad_c)
+            moved = tl.max(tl.abs(first) + tl.abs(second) + tl.abs(third), 1) != 0
+            if any_lane(moved):
+                scatter_corners(grad_clip, only_where(rows, moved), first, second, third, 4)
+
+
+@kernel
+def _far_boundaries(
+    warps: Tiles, grad_clip: Pointer, queue: Queue, images: Images, layer: Layer, options: Options
+) -> None:
+    count, lane = tl.load(queue.count), tl.arange(0, warps.pixels)
+    start = tl.program_id(0).to(tl.int64) * warps.pixels
+    while start < count:
+        listed = start + lane < count
+        entry = tl.load(queue.entries + start + lane, listed, other=0)
+        line, column = entry // 4 // warps.width.to(entry.dtype), entry // 4
+        view = line // warps.height.to(entry.dtype)
+        row, column = (line - view * warps.height).to(tl.int32), (column - line * warps.width).to(tl.int32)
+        index = (entry // 4).to(tl.int64)
+        tile = Tile(view.to(tl.int64), row, column, index, listed, warps.height, warps.width)
+        other, right, down = neighbours(tile, (entry % 4).to(tl.int32))
+        step = Step(right.to(tl.float32), down.to(tl.float32))
+        face, goal = load_face(layer.face, index, listed), load_face(layer.face, other.index, listed)
+        pull = _pull(images, tile, other, step, goal < 0)
+        walkers = Walkers(tile.view, index, pixel_centre(tile), face, goal, step)
+        place, motion = follow_boundaries(options, layer, walkers, other.index)
+        moves = listed & ((motion.x != 0) | (motion.y != 0) | (motion.z != 0))
+        grad = Motion(pull * motion.x, pull * motion.y, pull * motion.z)
+        a, b, c = walks.place_vjp(place, walkers.pixel, step, grad)
+        # The queue's order varies, so lanes that added up first would not be deterministic.
+        rows = corner_rows(layer.mesh, tile.view, tl.where(moves, place.face, -1))
+        scatter_rows(grad_clip, rows.a, stack4(*a), rows.valid, 4)
+        scatter_rows(grad_clip, rows.b, stack4(*b), rows.valid, 4)
+        scatter_rows(grad_clip, rows.c, stack4(*c), rows.valid, 4)
+        start += tl.num_programs(0) * warps.pixels

@@ -1,0 +1,107 @@
+"""Which faces meet at each edge, on CUDA: each corner enters the edge opposite it in a hash table."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rastergrad.ops.blocks.row_blocks import block_programs, own_block
+from rastergrad.ops.blocks.tiles import any_lane, load_rows, unstack4
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel
+from rastergrad.ops.triangles import partners as formulas
+
+hashes = for_triton(formulas)
+
+# Slots start as zeros, so the least corner of an edge is kept with its bits inverted.
+ALL_BITS = tl.constexpr(2**31 - 1)
+
+
+class Edges(NamedTuple):
+    faces: Pointer  # [B, F, 3]
+    corner_count: int
+    names: Pointer  # [1 or B, V] a hash of each vertex's position
+    name_count: int
+    name_stride: int
+
+
+class Table(NamedTuple):
+    """Slots hold no keys, but a corner to find the key from, and so fit in the cache."""
+
+    corners: Pointer  # [B, slot_count]
+    slot_count: int
+    slots: Pointer  # [B, F, 3] where each corner's edge is
+
+
+def partner_corners(clip: Tensor, faces: Tensor) -> Tensor:
+    (views, vertex_count, _), batch, corner_count = clip.shape, faces.shape[0], 3 * faces.shape[1]
+    names = faces.new_empty(min(views, batch), vertex_count, dtype=torch.int64)
+    programs = block_programs(names.shape[0], vertex_count)
+    _name_vertices(programs, names, clip, vertex_count, views if batch == 1 else 1)
+
+    edges = Edges(faces, corner_count, names, vertex_count, batch_stride(names))
+    slots, partners = (faces.new_empty(faces.shape, dtype=torch.int32) for _ in range(2))
+    slot_count = 2 * corner_count + 1
+    table = Table(faces.new_zeros(batch, slot_count, dtype=torch.int32), slot_count, slots)
+    _enter_edges(block_programs(batch, corner_count), partners, table, edges)
+    _pair_corners(block_programs(batch, corner_count), partners, table, corner_count)
+    return partners
+
+
+@kernel
+def _name_vertices(names: Pointer, clip: Pointer, vertex_count: int, views_in_name: int) -> None:
+    block = own_block(vertex_count)
+    total = tl.zeros(block.row.shape, tl.int64)
+    for later in range(views_in_name):
+        view = block.view + later
+        position = unstack4(load_rows(clip, view * vertex_count + block.index, block.exists, 4))
+        name = tl.zeros_like(total) + view
+        for axis in tl.static_range(4):
+            coordinate = tl.where(position[axis] == 0, 0.0, position[axis])  # -0 becomes 0
+            name = hashes.hashed(name, coordinate.to(tl.int32, bitcast=True))
+        total += name
+    tl.store(names + block.row, total, block.exists)
+
+
+@triton.jit
+def _edge_name(edges: Edges, view: tl.tensor, corner: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    face, name = edges.faces + view * edges.corner_count + corner // 3 * 3, 0
+    for end in tl.static_range(1, 3):
+        vertex = tl.load(face + (corner + end) % 3, mask, other=-1)
+        known = (vertex >= 0) & (vertex < edges.name_count)
+        name += tl.load(edges.names + view * edges.name_stride + vertex, known, other=0)
+    return name
+
+
+@kernel
+def _enter_edges(partners: Pointer, table: Table, edges: Edges) -> None:
+    block = own_block(edges.corner_count)
+    corner, searching = block.index, block.exists
+    name = _edge_name(edges, block.view, corner, searching)
+    slot = (name >> 16 & ALL_BITS).to(tl.int32) % table.slot_count
+    corners = table.corners + block.view * table.slot_count
+    # A compare-and-swap takes no mask, so idle lanes aim at memory that is overwritten below.
+    idle = table.slots + block.view * edges.corner_count + tl.minimum(corner, edges.corner_count - 1)
+    while any_lane(searching):
+        at = tl.where(searching, corners + slot, idle)
+        found = tl.atomic_cas(at, tl.zeros_like(corner), corner ^ ALL_BITS, sem="relaxed")
+        taken = searching & (found != 0)
+        same = taken & (_edge_name(edges, block.view, found ^ ALL_BITS, taken) == name)
+        tl.atomic_max(at, corner ^ ALL_BITS, same & (corner < found ^ ALL_BITS), sem="relaxed")
+        searching = taken & ~same
+        slot = tl.where(slot + searching == table.slot_count, 0, slot + searching)
+    tl.debug_barrier()
+    tl.store(table.slots + block.row, slot, block.exists)
+    tl.store(partners + block.row, -1, block.exists)
+
+
+@kernel
+def _pair_corners(partners: Pointer, table: Table, corner_count: int) -> None:
+    block = own_block(corner_count)
+    slot = tl.load(table.slots + block.row, block.exists, other=0)
+    first = tl.load(table.corners + block.view * table.slot_count + slot) ^ ALL_BITS
+    later = block.exists & (first != block.index)
+    tl.store(partners + block.row, first, later)
+    tl.atomic_max(partners + block.view * corner_count + first, block.index, later, sem="relaxed")

@@ -1,0 +1,213 @@
+"""Formulas for what lies between the centres of two adjacent pixels, and for how it moves.
+
+A walk starts at the point that one pixel sees and heads for the other pixel, from face to face of
+the surface. It arrives at the face that the other pixel sees, or ends at a silhouette, or passes
+behind something. Distances are in pixels from the first centre.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rastergrad.ops.formulas import xp
+from rastergrad.ops.formulas.clip_space import in_reach
+from rastergrad.ops.formulas.varying import Varying, safe_inverse
+from rastergrad.ops.triangles.barycentric import Pixel
+from rastergrad.ops.triangles.boundaries import Step
+from rastergrad.ops.triangles.coverage import Corner
+
+# A walk goes a little past the other centre, which the rasterizer may have put beyond an edge.
+REACH = 1 + 1 / 64
+# A walk ends after so many faces, since degenerate ones could lead it in a circle.
+MOST_FACES = 256
+# Surfaces that cut each other at a flatter angle, in radians or so, are taken to meet at this one.
+FLATTEST_CUT = 0.01
+
+
+class Place(NamedTuple):
+    """A point of a face, where a walk stops or leaves that face."""
+
+    face: Tensor
+    edge: Tensor  # the number of the corner opposite the edge that it lies on; -1 for none
+    distance: Tensor
+    depth: Tensor  # z/w
+    weight_a: Tensor  # barycentrics over w
+    weight_b: Tensor
+    weight_c: Tensor
+
+
+class Motion(NamedTuple):
+    """How far a boundary moves along the step, as a point moves in columns, rows and z/w."""
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+
+
+class Meeting(NamedTuple):
+    """How the pixel's surface meets its neighbour's."""
+
+    joins: Tensor  # they are one surface
+    share: Tensor  # that the surface's silhouette has in the boundary's motion
+    cuts: Tensor
+
+
+class _Aligned(NamedTuple):
+    """A corner in homogeneous pixels, along the step and across it."""
+
+    along: Tensor
+    across: Tensor
+    w: Tensor
+
+
+def _aligned(corner: Corner, pixel: Pixel, step: Step) -> _Aligned:
+    x = corner.x * pixel.half_width - pixel.x * corner.w
+    y = corner.y * pixel.half_height - pixel.y * corner.w
+    return _Aligned(x * step.x + y * step.y, xp.where(step.x != 0, y, x), corner.w)
+
+
+def _edge_function(p: _Aligned, q: _Aligned, distance: Tensor) -> Tensor:
+    return (p.along - distance * p.w) * q.across - (q.along - distance * q.w) * p.across
+
+
+def cross_face(
+    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step, reach: Tensor
+) -> Place:
+    """Where the line of the walk leaves the face, or else the point at the distance `reach`."""
+    p, q, r = _aligned(a, pixel, step), _aligned(b, pixel, step), _aligned(c, pixel, step)
+    inner_a, inner_b = _edge_function(q, r, reach), _edge_function(r, p, reach)
+    inner_c = _edge_function(p, q, reach)
+    volume = inner_a * a.w + inner_b * b.w + inner_c * c.w
+    # Going by the corners' sides alone, faces agree even where the line passes through a vertex.
+    positive = volume > 0
+    left_a, left_b = (p.across > 0) == positive, (q.across > 0) == positive
+    left_c = (r.across > 0) == positive
+    by_a, by_b, by_c = left_c & ~left_b, left_a & ~left_c, left_b & ~left_a
+    off_a, off_b, off_c = xp.abs(p.across), xp.abs(q.across), xp.abs(r.across)
+    exit_a = xp.where(by_b, off_c, xp.where(by_c, off_b, 0.0))
+    exit_b = xp.where(by_c, off_a, xp.where(by_a, off_c, 0.0))
+    exit_c = xp.where(by_a, off_b, xp.where(by_b, off_a, 0.0))
+    along = exit_a * p.along + exit_b * q.along + exit_c * r.along
+    exit_w = exit_a * a.w + exit_b * b.w + exit_c * c.w
+    leaves = (exit_w > 0) & (along < reach * exit_w)
+
+    weight_a = xp.where(leaves, exit_a, xp.maximum(xp.where(positive, inner_a, -inner_a), 0.0))
+    weight_b = xp.where(leaves, exit_b, xp.maximum(xp.where(positive, inner_b, -inner_b), 0.0))
+    weight_c = xp.where(leaves, exit_c, xp.maximum(xp.where(positive, inner_c, -inner_c), 0.0))
+    inverse = safe_inverse(weight_a * a.w + weight_b * b.w + weight_c * c.w)
+    weight_a, weight_b, weight_c = weight_a * inverse, weight_b * inverse, weight_c * inverse
+    return Place(
+        face,
+        xp.where(leaves, xp.to_int(by_b) + 2 * xp.to_int(by_c), -1),
+        xp.where(leaves, xp.maximum(along * inverse, 0.0), reach),
+        weight_a * a.z + weight_b * b.z + weight_c * c.z,
+        weight_a,
+        weight_b,
+        weight_c,
+    )
+
+
+def goes_on(ahead: Place, entry: Tensor, a: Corner, b: Corner, c: Corner) -> Tensor:
+    """Whether the next face, entered by the edge `entry`, is drawn and does not fold back."""
+    drawn = in_reach(a.x, a.y, a.z, a.w) & in_reach(b.x, b.y, b.z, b.w)
+    drawn = drawn & in_reach(c.x, c.y, c.z, c.w)
+    return drawn & (ahead.edge != entry) & (ahead.weight_a + ahead.weight_b + ahead.weight_c > 0)
+
+
+def either(condition: Tensor, chosen: Place, otherwise: Place) -> Place:
+    return Place(
+        xp.where(condition, chosen.face, otherwise.face),
+        xp.where(condition, chosen.edge, otherwise.edge),
+        xp.where(condition, chosen.distance, otherwise.distance),
+        xp.where(condition, chosen.depth, otherwise.depth),
+        xp.where(condition, chosen.weight_a, otherwise.weight_a),
+        xp.where(condition, chosen.weight_b, otherwise.weight_b),
+        xp.where(condition, chosen.weight_c, otherwise.weight_c),
+    )
+
+
+def depth_along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
+    return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
+
+
+def _depth_on_walk(start: Tensor, end: Place, distance: Tensor) -> Tensor:
+    return start + (end.depth - start) * xp.clamp(distance * safe_inverse(end.distance), 0.0, 1.0)
+
+
+def meeting(
+    own_start: Tensor, own: Place, other_start: Tensor, other: Place, alone: Tensor
+) -> Meeting:
+    """From the depths at which the two pixels' walks start, and the places where they stop.
+
+    The other walk means nothing if the pixel is `alone` beside the background.
+    """
+    # How far the surface lies in front of the other one, at the two ends of their overlap.
+    begin, end = xp.maximum(1 - other.distance, 0.0), xp.minimum(own.distance, 1.0)
+    first_lead = _depth_on_walk(other_start, other, 1 - begin)
+    first_lead -= _depth_on_walk(own_start, own, begin)
+    last_lead = _depth_on_walk(other_start, other, 1 - end) - _depth_on_walk(own_start, own, end)
+    # Faces that touch or coincide are one surface, though they share no edge.
+    rise = xp.abs(own.depth - own_start) + xp.abs(other.depth - other_start)
+    rounding = FLATTEST_CUT * rise + 1e-6 * xp.abs(own_start)
+    joins = ~alone & (xp.abs(first_lead) <= rounding) & (xp.abs(last_lead) <= rounding)
+
+    apart = alone | (end < begin)
+    hides = (own.edge >= 0) & (apart | (last_lead > 0))
+    is_hidden = ~alone & (other.edge >= 0) & (apart | (first_lead < 0))
+    share = xp.where(hides, xp.where(is_hidden, 0.5, 1.0), 0.0)
+    return Meeting(joins, share, ~apart & (first_lead >= 0) & (last_lead <= 0))
+
+
+def is_clipped(end: Place, near: float, far: float) -> Tensor:
+    """Whether the surface goes on to the other pixel, but outside the range of z/w that is drawn."""
+    return (end.edge < 0) & ((end.depth < near) | (end.depth > far))
+
+
+def cutting_plane(other: Varying, end: Place, near: float, far: float) -> Varying:
+    """The plane of z/w that cuts a walk: the near or the far one, or else the `other` surface's."""
+    clipped = is_clipped(end, near, far)
+    value = xp.where(clipped, xp.clamp(end.depth, near, far), other.value)
+    return Varying(value, xp.where(clipped, 0.0, other.dx), xp.where(clipped, 0.0, other.dy))
+
+
+def cut_distance(own: Varying, other: Varying, step: Step) -> Tensor:
+    closing = (own.dx - other.dx) * step.x + (own.dy - other.dy) * step.y
+    return xp.clamp((other.value - own.value) * safe_inverse(closing), 0.0, 1.0)
+
+
+def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) -> Tensor:
+    """Whether the boundary is an earlier layer's, so that the two pixels' layers are out of step."""
+    return in_front_of_neighbour > 0.5 * (in_front + depth)
+
+
+def along_step(step: Step, share: Tensor) -> Motion:
+    return Motion(share * step.x, share * step.y, xp.zeros_like(share))
+
+
+def cut_motion(own: Varying, other: Varying, step: Step) -> Motion:
+    """One surface's part in the motion of the line where two planes of z/w cut each other.
+
+    The line moves with the mean of the two surfaces, and across itself as one sinks into the
+    other. So it follows surfaces that move as one, however flat the cut.
+    """
+    mean_x, mean_y = 0.5 * (own.dx + other.dx), 0.5 * (own.dy + other.dy)
+    # Relative to z/w, which may be too small to square.
+    unit = safe_inverse(xp.abs(own.value) * 1e-4 + xp.abs(mean_x) + xp.abs(mean_y))
+    closing_x, closing_y = (own.dx - other.dx) * unit, (own.dy - other.dy) * unit
+    squared = xp.maximum(closing_x * closing_x + closing_y * closing_y, FLATTEST_CUT * FLATTEST_CUT)
+    retreat = (closing_x * step.x + closing_y * step.y) / squared * unit
+    return Motion(0.5 * step.x + retreat * mean_x, 0.5 * step.y + retreat * mean_y, -retreat)
+
+
+def place_vjp(
+    place: Place, pixel: Pixel, step: Step, grad: Motion
+) -> tuple[Corner, Corner, Corner]:
+    """The corners' gradients, from that of the column, row and z/w of a point fixed to the face."""
+    x, y = pixel.x + step.x * place.distance, pixel.y + step.y * place.distance
+    grad_w = -(grad.x * x + grad.y * y + grad.z * place.depth)
+    point = Corner(grad.x * pixel.half_width, grad.y * pixel.half_height, grad.z, grad_w)
+    return _times(point, place.weight_a), _times(point, place.weight_b), _times(point, place.weight_c)
+
+
+def _times(corner: Corner, weight: Tensor) -> Corner:
+    return Corner(corner.x * weight, corner.y * weight, corner.z * weight, corner.w * weight)
