@@ -22,9 +22,9 @@ from rastergrad.ops.transforms.transform import transform_points
 from rastergrad.ops.triangles.antialiasing import antialias
 from rastergrad.ops.triangles.fragments import Fragments
 from rastergrad.ops.triangles.interpolation import interpolate, interpolate_with_derivatives
+from rastergrad.ops.triangles.motion import with_motion_gradients, with_silhouette_gradients
 from rastergrad.ops.triangles.normals import face_normals, vertex_normals
 from rastergrad.ops.triangles.rasterization import rasterize
-from rastergrad.ops.triangles.motion import with_motion_gradients, with_silhouette_gradients
 from rastergrad.ops.triangles.textured import TexturedImage, rasterize_textured
 from rastergrad.ops.triangles.topology import opposite_vertices
 
@@ -66,5 +66,6 @@ __all__ = [
     "use_schedule",
     "vertex_normals",
     "voxelize",
+    "with_motion_gradients",
     "with_silhouette_gradients",
 ]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rastergrad.ops.runtime.vmap import all_slices
+
 # Keeps a pixel's index within an image, and a texel's within a pyramid, in 32 bits.
 MAX_SIDE = 32768
 
@@ -48,7 +50,7 @@ def integer(where: str, name: str, tensor: Tensor, *allowed: Sequence[int | str]
 def index_range(where: str, name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
     """Every index lies in [lowest, count). This reads the values, and so waits for the device."""
     if indices.numel() > 0:
-        low, high = map(int, indices.aminmax())
+        low, high = map(int, all_slices(indices).aminmax())
         if low < lowest or high >= count:
             found = low if low < lowest else high
             raise ValueError(f"{where}: {name} must lie in [{lowest}, {count}), got {found}")

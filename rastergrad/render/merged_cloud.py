@@ -1,12 +1,15 @@
 """Any number of placed point clouds as one, so that their points blend in order of depth."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rastergrad import ops
+from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions
 from rastergrad.render.joining import integers_on, join_rows, owners_of_rows
@@ -44,20 +47,81 @@ class MergedCloud:
             converted = integers_on(positions.device, in_pixels)[self._owners] > 0
             self.radii = self.radii * cameras.pixel_size(positions).where(converted, 1.0)
 
-    def draw(self, near: Tensor | None, far: Tensor | None) -> Layer:
-        """The points from one clip z/w [B, H, W] to another."""
-        color, alpha, depth, point = draw_points(
-            *(self.positions, self.features, self.radii, self.opacities, self.cameras),
+    def draw(self, near: Tensor | None, far: Tensor | None, surface: Layer | None = None) -> Layer:
+        """The points from one clip z/w [B, H, W] to another.
+
+        If a `surface` lies at `far`, they get the gradient of passing through it. Its depth must
+        not be premultiplied.
+        """
+        image = draw_points(
+            self.positions,
+            self.features,
+            self.radii,
+            self.opacities,
+            self.cameras,
             radius_unit=self.radius_unit,
             near=near,
             far=far,
         )
-        normals = color.new_zeros(*point.shape, 3) if self.options.normals else None
+        color, alpha, depth = self._premultiplied(image)
+        normals = color.new_zeros(*image.point.shape, 3) if self.options.normals else None
         object_id = None
         if self.options.object_ids:
-            object_id = F.pad(self._owners + self.first_id, (0, 1), value=-1)[point]
-        depth = alpha * self.cameras.view_depth(depth)[..., None]
+            object_id = F.pad(self._owners + self.first_id, (0, 1), value=-1)[image.point]
+        if surface is None or not any(map(is_differentiated, (surface.depth, self.positions))):
+            return Layer(color, alpha, depth, normals, object_id)
+        # What comes through is then in front of the surface, and no longer behind it.
+        new_color, new_alpha, new_depth = self._coming_through(near, surface.depth)
+        opacity = surface.alpha.detach()
+        color = color + (opacity * new_color - new_alpha * surface.color.detach())
+        depth = depth + opacity * (new_depth - new_alpha * surface.depth.detach())
+        if normals is not None and surface.normals is not None:
+            normals = normals - new_alpha * surface.normals.detach()
         return Layer(color, alpha, depth, normals, object_id)
+
+    def _coming_through(self, near: Tensor | None, depth: Tensor) -> list[Tensor]:
+        """Zeros with the gradient of the points that come in front of the `depth` [B, H, W, 1].
+
+        A disc that is parallel to a surface would do so all at once, and have no gradient. So it
+        is taken to be as thick as a pixel is wide.
+        """
+        pose, focal, center = (
+            self.cameras.camera_from_world,
+            self.cameras.focal,
+            self.cameras.center,
+        )
+        cameras = replace(
+            self.cameras,
+            camera_from_world=pose.detach(),
+            focal=focal.detach(),
+            center=center.detach(),
+        )
+        (scale, perspective), fixed = cameras.linear_depth, depth.detach()
+        pixel = (fixed if perspective else 1) / cameras.mean_focal[:, None, None].to(fixed.dtype)
+        front, back = (
+            (scale / side if perspective else side / scale).where(fixed != 0, torch.inf)[..., 0]
+            for side in (fixed - pixel / 2, fixed + pixel / 2)
+        )
+
+        def draw(opacities: Tensor, near: Tensor | None, far: Tensor) -> ops.PointImage:
+            points = self.positions.detach(), self.features.detach(), self.radii.detach()
+            return draw_points(
+                *points, opacities, cameras, radius_unit=self.radius_unit, near=near, far=far
+            )
+
+        opacities = self.opacities.detach().clamp(0, 1)
+        seen = 1 - draw(opacities, near, front).alpha
+        per_depth = (seen / pixel).where(fixed != 0, 0.0)
+        own_depth = ops.transform_points(pose, self.positions)[..., 2].nan_to_num(0, 0, 0)
+        passing = draw(opacities * (1 + (own_depth.detach() - own_depth)), front, back)
+        return [
+            per_depth * (image - image.detach() + image.detach() * (depth - fixed))
+            for image in self._premultiplied(passing)
+        ]
+
+    def _premultiplied(self, image: ops.PointImage) -> tuple[Tensor, Tensor, Tensor]:
+        color, alpha, depth, _ = image
+        return color, alpha, alpha * self.cameras.view_depth(depth)[..., None]
 
     @cached_property
     def _owners(self) -> Tensor:  # [P] into `clouds`

@@ -5,13 +5,15 @@ from itertools import count
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rastergrad import ops
 from rastergrad.ops import checks
+from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.ops.runtime.upload import is_capturing
+from rastergrad.ops.runtime.vmap import all_slices
 from rastergrad.ops.triangles.fragments import just_behind
-from rastergrad.ops.triangles.visibility import Cull
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.lights import Shader
@@ -21,13 +23,14 @@ from rastergrad.render.rendering import Layer, Rendering, finished, stacked
 from rastergrad.render.shading import SurfaceImages
 
 # Draws whatever else lies from one clip z/w [B, H, W] to another; None is the camera's own plane.
-DrawBetween = Callable[[Tensor | None, Tensor | None], Layer]
+# The last argument is the surface at the second depth, as `MergedCloud.draw` takes it.
+DrawBetween = Callable[[Tensor | None, Tensor | None, Layer | None], Layer]
 
 
 class TextureRenderer(nn.Module):
     """Draws a mesh with mipmapped, anisotropically filtered textures; unlit without a `shader`.
 
-    Where geometry or camera requires grad, the images have the gradients of moving outlines.
+    Where geometry or camera requires grad, the images have the gradients of all that moves.
     Materials with an opacity are peeled until nothing shows through, which waits for the device at
     each layer; a number of `layers` does not wait, and leaves out those behind.
     """
@@ -46,7 +49,7 @@ class TextureRenderer(nn.Module):
 
 
 class _Peeled(NamedTuple):
-    layer: Layer
+    layer: Layer  # differentiated at fixed points of the surface; its depth is not premultiplied
     face: Tensor
     depth: Tensor  # clip z/w
     shows_through: Tensor | None  # `depth`, but infinite where opaque; None if opaque everywhere
@@ -59,47 +62,85 @@ def draw_mesh(
     # Float64 positions far from the origin are needed only until they are projected.
     dtype = torch.promote_types(mesh.materials[0].texture.image.dtype, torch.float32)
     clip = cameras.project(mesh.vertices).to(dtype)
-    is_one_layer = between is None and not mesh.is_translucent
-    if not _is_one_opaque_texture(mesh, options) or 1:
+    if not _is_one_opaque_texture(mesh, options):
         peeled = list(_peel(mesh, clip, cameras, options))
-    near, far = cameras.depth_bounds
+    else:
+        whole = between is None and options.supersample == 1
+        color, alpha, depth, face = _draw_fused(mesh, clip, cameras, whole)
+        object_id = face.clamp(max=0) if options.object_ids else None
+        if whole:
+            return Rendering(color, alpha, depth, None, object_id)
+        layer = Layer(color, alpha, cameras.view_depth(depth)[..., None], None, object_id)
+        peeled = [_Peeled(layer, face, depth, None)]
 
-    *in_fronts, last = None, *(each.shows_through for each in peeled)
-    behind = between(just_behind(last), None) if between and last is not None else None
-    for (layer, face, depth, _), in_front in zip(peeled[::-1], in_fronts[::-1], strict=True):
-        images = [image for image in (layer.depth, layer.color, layer.alpha, layer.normals) if image is not None]
-        distance, color, alpha, *normals = ops.with_motion_gradients(
-            images, clip, mesh.faces, face, near=near, far=far, linear_depth=cameras.linear_depth, silhouettes=is_one_layer
-        )
-        layer = Layer(color, alpha, distance * alpha if mesh.is_translucent else distance, normals[0] if normals else None, layer.object_id)
-        if is_one_layer:
-            return finished(layer, options.supersample)
+    if between is None and not mesh.is_translucent:
+        image = _in_motion(peeled[0], mesh, clip, cameras, silhouettes=True)
+    else:
+        image = _blended(peeled, mesh, clip, cameras, between)
+    return finished(image, options.supersample)
+
+
+def _in_motion(
+    peeled: _Peeled, mesh: MergedMesh, clip: Tensor, cameras: Camera, silhouettes: bool
+) -> Layer:
+    color, alpha, depth, normals, object_id = peeled.layer
+    near, far = cameras.depth_bounds
+    depth, color, alpha, *moving_normals = ops.with_motion_gradients(
+        [depth, color, alpha] if normals is None else [depth, color, alpha, normals],
+        clip,
+        mesh.faces,
+        peeled.face,
+        near=near,
+        far=far,
+        linear_depth=cameras.linear_depth,
+        silhouettes=silhouettes,
+    )
+    return Layer(color, alpha, depth, next(iter(moving_normals), None), object_id)
+
+
+def _blended(
+    layers: list[_Peeled],
+    mesh: MergedMesh,
+    clip: Tensor,
+    cameras: Camera,
+    between: DrawBetween | None,
+) -> Layer:
+    """The layers from back to front, with what lies between them.
+
+    A surface takes only its own colours along, but its silhouette changes all that shows there.
+    """
+    near, far = cameras.depth_bounds
+    *in_fronts, last = None, *(each.shows_through for each in layers)
+    behind = between(just_behind(last), None, None) if between and last is not None else None
+    for peeled, in_front in zip(layers[::-1], in_fronts[::-1], strict=True):
+        surface = _in_motion(peeled, mesh, clip, cameras, silhouettes=False)
+        layer = surface._replace(depth=surface.depth * surface.alpha)
         layer = layer if behind is None else stacked(layer, behind)
         if between:
-            layer = stacked(
-                between(None if in_front is None else just_behind(in_front), depth), layer
-            )
-        # All that changes when this layer's outline moves is now in the image.
+            start = None if in_front is None else just_behind(in_front)
+            layer = stacked(between(start, peeled.depth, surface), layer)
         images = [image for image in layer[:4] if image is not None]
         color, alpha, depth, *normals = ops.with_silhouette_gradients(
-            images, clip, mesh.faces, face, near=near, far=far, in_front=in_front
+            images, clip, mesh.faces, peeled.face, near=near, far=far, in_front=in_front
         )
-        behind = Layer(color, alpha, depth, normals[0] if normals else None, layer.object_id)
+        behind = Layer(color, alpha, depth, next(iter(normals), None), layer.object_id)
     assert behind is not None
-    return finished(behind, options.supersample)
+    return behind
 
 
 def _peel(
     mesh: MergedMesh, clip: Tensor, cameras: Camera, options: DrawOptions
 ) -> Iterator[_Peeled]:
     near: float | Tensor
-    (near, far), near_face, cull = cameras.depth_bounds, None, _cull(mesh)
+    (near, far), near_face, cull = cameras.depth_bounds, None, mesh.cull(cameras)
     if mesh.is_translucent and options.layers is None and is_capturing(clip.device):
         raise ValueError("render: in a CUDA graph, materials with an opacity need layers, got None")
     has_uv = options.shader is not None or any(part.uv is not None for part in mesh.meshes)
     for _ in count() if options.layers is None else range(options.layers):
         fragments = ops.rasterize(
-            *(clip.detach(), mesh.faces, cameras.size),
+            clip.detach(),
+            mesh.faces,
+            cameras.size,
             near=near,
             far=far,
             cull=cull,
@@ -108,26 +149,24 @@ def _peel(
         )
         images, shows_through = SurfaceImages(mesh, fragments, cameras), None
         if mesh.is_translucent:
-            # Behind an opacity of 1 nothing shows, but that opacity's gradient depends on it.
-            has_opacity, goes_on = [m.opacity is not None for m in mesh.materials], images.mask
-            if not all(has_opacity):
-                goes_on = images.per_pixel(mesh.by_material(has_opacity)) > 0
-            if not images.alpha.requires_grad:
-                goes_on = goes_on & (images.alpha[..., 0] < 1)
-            goes_on = torch.nn.functional.max_pool2d(goes_on.float(), 3, 1, 1) > 0
-            if options.layers is not None or goes_on.any():
-                shows_through = fragments.depth.detach().where(goes_on, torch.inf)
+            goes_on = _needs_next_layer(images, is_differentiated(clip))
+            if options.layers is not None or all_slices(goes_on).any():
+                shows_through = fragments.depth.where(goes_on, torch.inf)
         yield _Peeled(_shaded(images, options), fragments.face, fragments.depth, shows_through)
         if shows_through is None:
             return
         near, near_face = shows_through, fragments.face
 
 
-def _cull(mesh: MergedMesh) -> Cull | Tensor:
-    one_sided = [not material.double_sided for material in mesh.materials]
-    if all(one_sided) or not any(one_sided):
-        return "back" if one_sided[0] else "none"
-    return mesh.by_material(one_sided)
+def _needs_next_layer(images: SurfaceImages, moves: bool) -> Tensor:  # [B, H, W] bool
+    mesh, needs = images.mesh, images.mask
+    if not all(mesh.has_opacity):
+        needs = images.per_pixel(mesh.by_material(mesh.has_opacity)) > 0
+    # Behind an opacity of 1 nothing shows, but that opacity's gradient depends on it.
+    if not is_differentiated(images.alpha):
+        needs = needs & (images.alpha[..., 0] < 1)
+    # So does the gradient of a surface whose clear part lies a pixel away.
+    return F.max_pool2d(needs.float(), 3, stride=1, padding=1) > 0 if moves else needs
 
 
 def _is_one_opaque_texture(mesh: MergedMesh, options: DrawOptions) -> bool:
@@ -142,17 +181,21 @@ def _is_one_opaque_texture(mesh: MergedMesh, options: DrawOptions) -> bool:
 
 
 def _draw_fused(mesh: MergedMesh, clip: Tensor, cameras: Camera, whole: bool) -> ops.TexturedImage:
-    """If this is the `whole` picture, the op also gives it linear depth and moving outlines."""
+    """If this is the `whole` picture, the op also gives it linear depth and its motion."""
     (near, far), texture, (uv, uv_faces) = cameras.depth_bounds, mesh.materials[0].texture, mesh.uv
     return ops.rasterize_textured(
-        *(clip, mesh.faces, cameras.size, texture.image, uv.to(clip.dtype), uv_faces),
+        clip if whole else clip.detach(),
+        mesh.faces,
+        cameras.size,
+        texture.image,
+        uv.to(clip.dtype),
+        uv_faces,
         sampler=texture.sampler,
         bias=texture.bias,
         near=near,
         far=far,
-        cull=_cull(mesh),
+        cull=mesh.cull(cameras),
         linear_depth=cameras.linear_depth if whole else None,
-        silhouettes=whole,
     )
 
 

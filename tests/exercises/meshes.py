@@ -2,6 +2,7 @@ import torch
 from harness import soup
 
 from rastergrad import ops
+from rastergrad.ops.formulas.linear_depth import LinearDepth
 from rastergrad.ops.transforms import rays, transform
 from rastergrad.ops.transforms.lenses import Frustum
 
@@ -131,6 +132,17 @@ def with_silhouette_gradients(device, scale):
     return call, inputs
 
 
+def with_motion_gradients(device, scale):
+    faces, fragments, (color, clip) = _rasterized(device, scale)
+
+    def call(depth, color, clip):
+        unit = LinearDepth(-0.5, reciprocal=True)
+        images = [depth, color]
+        return ops.with_motion_gradients(images, clip, faces, fragments.face, linear_depth=unit)
+
+    return call, [torch.rand(color.shape[:3]), color, clip]
+
+
 def antialias(device, scale):
     faces, fragments, inputs = _rasterized(device, scale)
     return lambda color, clip: ops.antialias(color, clip, faces, fragments), inputs
@@ -143,6 +155,7 @@ EXERCISES = [
     sample_in_place,
     sample_cube,
     rasterize_textured,
+    with_motion_gradients,
     with_silhouette_gradients,
     antialias,
     many_channels,

@@ -92,6 +92,5 @@ def test_an_assigned_texture_follows_the_mesh_to_its_device():
 def test_an_image_put_into_a_mesh_without_uvs_is_refused():
     square = card()
     bare = Mesh(square.vertices, square.faces)
-    bare.texture.image = torch.rand(4, 4, 3)
     with pytest.raises(ValueError, match="needs uv"):
-        TextureRenderer()(bare, FRONT)
+        bare.texture.image = torch.rand(4, 4, 3)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, abs, ceil, exp2, floor, log2, ones_like, sqrt, where, zeros_like
 
+from rastergrad.ops.runtime.schedules import is_differentiated
+
 __all__ = [
     "Bound",
     "abs",
@@ -29,7 +31,7 @@ Bound = Tensor | float
 
 def _differentiated(value: Tensor, bound: Bound) -> bool:
     """`Tensor.clamp` is quicker, but its gradient at a tie differs between PyTorch's releases."""
-    return value.requires_grad or (isinstance(bound, Tensor) and bound.requires_grad)
+    return is_differentiated(value) or (isinstance(bound, Tensor) and is_differentiated(bound))
 
 
 def minimum(value: Tensor, bound: Bound) -> Tensor:
@@ -65,6 +67,6 @@ def to_float(value: Bound, like: Tensor) -> Tensor:
 
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     """Exactly `value`, but differentiated as `surrogate`."""
-    if not surrogate.requires_grad:
+    if not is_differentiated(surrogate):
         return value
     return value.detach() + (surrogate - surrogate.detach())

@@ -1,6 +1,7 @@
 """Calls an op: picks its schedule, and joins that to autograd and `torch.compile`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rastergrad.ops.runtime.schedules import is_transformed, schedule
 from rastergrad.ops.runtime.shortcuts import OpCall, shortcut
 from rastergrad.ops.runtime.support import HAS_TRITON, runs_kernels
 from rastergrad.ops.runtime.tape import recording
+from rastergrad.ops.runtime.vmap import is_batched, slice_by_slice
 
 
 class Op(Definition[Options]):
@@ -27,6 +29,8 @@ class Op(Definition[Options]):
                     f"{self.name}: tensors must be on one device, got {device} and {tensor.device}"
                 )
             in_float64 |= tensor.dtype == torch.float64
+        if is_transformed() and any(map(is_batched, present)):
+            return slice_by_slice(partial(self, options), *inputs)
         chosen = schedule()
         if in_float64 or (not self.has_backward and _differentiated(inputs)):
             chosen = "portable"

@@ -127,7 +127,9 @@ def _neighbours(walkers: Walkers, index: tl.tensor) -> Walkers:
     """The walks back. A neighbour that sees nothing borrows the pixel's face, and is there."""
     view, _, pixel, face, goal, step = walkers
     pixel = Pixel(pixel.x + step.x, pixel.y + step.y, pixel.half_width, pixel.half_height)
-    return Walkers(view, index, pixel, tl.where(goal >= 0, goal, face), face, Step(-step.x, -step.y))
+    return Walkers(
+        view, index, pixel, tl.where(goal >= 0, goal, face), face, Step(-step.x, -step.y)
+    )
 
 
 @triton.jit

@@ -124,7 +124,8 @@ def portable(
         values = image.detach().reshape(*face.shape, math.prod(image.shape[3:]))
         change = _change(values, across, 2) + _change(values, downward, 1)
         if options.linear_depth.scale and not results:
-            change = change + linear_depth_vjp(values, *options.linear_depth, deeper)
+            depth = values.nan_to_num(0, 0, 0)
+            change = change + linear_depth_vjp(depth, *options.linear_depth, deeper)
         if change.requires_grad:
             change.register_hook(lambda grad: grad if grad is None else grad.nan_to_num(0, 0, 0))
         results.append(image + change.to(image.dtype).view_as(image))

@@ -157,7 +157,9 @@ def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor)
             if image.pixels is None:
                 jump = alone[:, None].to(tl.float32)
             else:
-                jump = _load(image.pixels + here, own_mask) - _load(image.pixels + there, other_mask)
+                jump = _load(image.pixels + here, own_mask) - _load(
+                    image.pixels + there, other_mask
+                )
             grad = own_share[:, None] * _finite(_load(image.grad + here, own_mask))
             grad += other_share[:, None] * _finite(_load(image.grad + there, other_mask))
             total += tl.sum(_finite(jump) * grad, 1)
@@ -246,12 +248,18 @@ def _far_boundaries(
         entry = tl.load(queue.entries + start + lane, listed, other=0)
         line, column = entry // 4 // warps.width.to(entry.dtype), entry // 4
         view = line // warps.height.to(entry.dtype)
-        row, column = (line - view * warps.height).to(tl.int32), (column - line * warps.width).to(tl.int32)
+        row, column = (
+            (line - view * warps.height).to(tl.int32),
+            (column - line * warps.width).to(tl.int32),
+        )
         index = (entry // 4).to(tl.int64)
         tile = Tile(view.to(tl.int64), row, column, index, listed, warps.height, warps.width)
         other, right, down = neighbours(tile, (entry % 4).to(tl.int32))
         step = Step(right.to(tl.float32), down.to(tl.float32))
-        face, goal = load_face(layer.face, index, listed), load_face(layer.face, other.index, listed)
+        face, goal = (
+            load_face(layer.face, index, listed),
+            load_face(layer.face, other.index, listed),
+        )
         pull = _pull(images, tile, other, step, goal < 0)
         walkers = Walkers(tile.view, index, pixel_centre(tile), face, goal, step)
         place, motion = follow_boundaries(options, layer, walkers, other.index)

@@ -1,4 +1,4 @@
-"""Which faces meet at each edge, on CUDA: each corner enters the edge opposite it in a hash table."""
+"""Which faces meet, on CUDA: each corner enters the edge opposite it in a hash table."""
 
 from typing import NamedTuple
 
@@ -83,7 +83,9 @@ def _enter_edges(partners: Pointer, table: Table, edges: Edges) -> None:
     slot = (name >> 16 & ALL_BITS).to(tl.int32) % table.slot_count
     corners = table.corners + block.view * table.slot_count
     # A compare-and-swap takes no mask, so idle lanes aim at memory that is overwritten below.
-    idle = table.slots + block.view * edges.corner_count + tl.minimum(corner, edges.corner_count - 1)
+    idle = (
+        table.slots + block.view * edges.corner_count + tl.minimum(corner, edges.corner_count - 1)
+    )
     while any_lane(searching):
         at = tl.where(searching, corners + slot, idle)
         found = tl.atomic_cas(at, tl.zeros_like(corner), corner ^ ALL_BITS, sem="relaxed")

@@ -9,6 +9,7 @@ from rastergrad.ops.formulas import xp
 from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
 from rastergrad.ops.portable.rows import spread, take
 from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles import barycentric, visibility
 from rastergrad.ops.triangles.coverage import Corner
@@ -88,7 +89,7 @@ def portable(options: Options, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Te
         a, b, c, pixel = triangles_at(clip, faces, face, index, index)
         first, second = barycentric.barycentrics(a, b, c, pixel)
         z = take(depth.flatten(), index)
-        if a.z.requires_grad:
+        if is_differentiated(clip):
             # The value is the one that was compared, so that it can serve as an exact bound.
             z = xp.with_gradient_of(z, barycentric.depth(a, b, c, first, second))
         derivatives = [first.dx, first.dy, second.dx, second.dy] if options.derivatives else []
@@ -100,7 +101,9 @@ def portable(options: Options, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Te
     return (
         face,
         pack(face, weights, depth) if options.packed else weights,
-        depth.flatten().scatter(0, covered, z[:, 0]).view_as(face) if z.requires_grad else depth,
+        depth.flatten().scatter(0, covered, z[:, 0]).view_as(face)
+        if is_differentiated(z)
+        else depth,
         spread(derivatives.unflatten(1, (2, 2)), covered, face) if options.derivatives else None,
     )
 

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from rastergrad.ops import checks
 from rastergrad.ops.formulas import linear_depth as formulas
-from rastergrad.ops.formulas.linear_depth import LinearDepth
+from rastergrad.ops.formulas.linear_depth import CLIP_DEPTH, NO_DEPTH, LinearDepth
 from rastergrad.ops.runtime.definition import Tensors
 from rastergrad.ops.runtime.op import Op
+from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
-from rastergrad.ops.triangles import interpolation, rasterization, visibility
-from rastergrad.ops.triangles import silhouettes as visibility_gradients
+from rastergrad.ops.triangles import interpolation, motion, rasterization, visibility
+from rastergrad.ops.triangles.partners import check_face_count
 from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
 
 
@@ -47,15 +48,20 @@ class Options(NamedTuple):
     linear_depth: LinearDepth  # none if its scale is 0
     silhouettes: bool
 
+    @property
+    def motion(self) -> motion.Options:
+        unit = self.linear_depth if self.linear_depth.scale else CLIP_DEPTH
+        return motion.Options(True, True, self.visibility.near, self.visibility.far, unit)
+
 
 @shortcut
 def rasterize_textured(
-    clip: Tensor,  # [B, V, 4]
-    faces: Tensor,  # [F, 3] or [B, F, 3]
-    size: tuple[int, int],  # height, width
-    texture: Tensor | Pyramid,  # [Ht, Wt, C] or [B, Ht, Wt, C]
-    uv: Tensor,  # [T, 2] or [B, T, 2]
-    uv_faces: Tensor | None = None,  # like `faces`, which is the default
+    clip: Tensor,
+    faces: Tensor,
+    size: tuple[int, int],
+    texture: Tensor | Pyramid,
+    uv: Tensor,
+    uv_faces: Tensor | None = None,
     *,
     sampler: Sampler = DEFAULT_SAMPLER,
     bias: float = 0.0,
@@ -68,9 +74,13 @@ def rasterize_textured(
 ) -> TexturedImage:
     """`rasterize`, `interpolate_with_derivatives` and `sample_texture`, whose arguments it takes.
 
-    On CUDA it stores no barycentrics, UVs or derivatives. Differentiable in the texture, `uv` and
-    `clip`. With `silhouettes`, colour and alpha are as from `with_silhouette_gradients`, and so is
-    depth where one face hides another.
+    `clip` is [B, V, 4], `faces` [F, 3] or [B, F, 3], `size` (height, width), `texture` [Ht, Wt, C]
+    or [B, Ht, Wt, C], `uv` [T, 2] or [B, T, 2], and `uv_faces` like `faces`, which is the default.
+    On CUDA it stores no barycentrics, UVs or derivatives.
+
+    Differentiable in the texture, `uv` and `clip`. The gradient in `clip` is that of
+    `with_motion_gradients`, though depth has no outline against the background. Without
+    `silhouettes` it is the exact derivative of each pixel's value on its face.
     """
     where = "rasterize_textured"
     seen, geometry = visibility.checked_arguments(where, clip, faces, size, near, far, cull, tie)
@@ -80,24 +90,27 @@ def rasterize_textured(
         where, ("uv", "uv_faces"), uv, geometry.faces if uv_faces is None else uv_faces, batch
     )
     checks.shape(where, "uv_faces", uv_faces, ("B", geometry.faces.shape[1], 3))
-    moves = clip.requires_grad or uv.requires_grad
+    clip_moves = is_differentiated(clip)
+    if silhouettes := silhouettes and clip_moves:
+        check_face_count(where, faces)
+    moves = is_differentiated(uv) or (clip_moves and not silhouettes)
     filtering, texture, table = lookup.checked_lookup(
         where, texture, seen.shape, sampler, bias, moves
     )
-    unit = linear_depth or LinearDepth(0.0, False)
-    options = Options(seen, filtering, unit, silhouettes and clip.requires_grad)
+    options = Options(seen, filtering, linear_depth or NO_DEPTH, silhouettes)
     color, alpha, depth, face, *_ = _rasterize_textured(
         options, texture, table, uv, uv_faces, *geometry
     )
     # As results of one autograd node, all would otherwise seem to depend on the texture.
     alpha = alpha if options.silhouettes else alpha.detach()
-    return TexturedImage(color, alpha, depth if clip.requires_grad else depth.detach(), face)
+    return TexturedImage(color, alpha, depth if clip_moves else depth.detach(), face)
 
 
 def portable(options: Options, *inputs: Tensor | None) -> Tensors:
     (texture, table, uv, uv_faces), geometry = split_inputs(inputs)
+    clip = geometry.clip.detach() if options.silhouettes else geometry.clip
     face, weights, depth, derivatives = rasterization.portable(
-        rasterization.Options(options.visibility, derivatives=True), *geometry
+        rasterization.Options(options.visibility, derivatives=True), *geometry._replace(clip=clip)
     )
     image_uv, uv_derivatives = interpolation.portable(
         interpolation.Options(), uv, uv_faces, face, weights, derivatives
@@ -109,12 +122,12 @@ def portable(options: Options, *inputs: Tensor | None) -> Tensors:
     alpha = covered[..., None].to(color.dtype)
     if options.linear_depth.scale:
         depth = formulas.linear_depth(depth, *options.linear_depth)
-    if options.silhouettes and torch.is_grad_enabled():
-        images = color, alpha, depth.where(covered, torch.inf)
-        color, alpha, hidden = visibility_gradients.portable(
-            visibility_gradients.Options(), geometry.clip, geometry.faces, face, None, *images
+    if options.silhouettes and is_differentiated(geometry.clip):
+        images = depth.where(covered, torch.inf), color, alpha
+        moving_depth, color, alpha = motion.portable(
+            options.motion, geometry.clip, geometry.faces, face, None, *images
         )
-        depth = hidden.where(covered, depth)
+        depth = moving_depth.where(covered, depth)
     return color, alpha, depth, face
 
 

@@ -39,7 +39,6 @@ from rastergrad.ops.sampling.filter_kernels import (
 )
 from rastergrad.ops.sampling.replica_kernels import Replicated, with_replicas
 from rastergrad.ops.sampling.transpose_kernels import Target, scatter
-from rastergrad.ops.triangles import silhouettes
 from rastergrad.ops.triangles.corner_kernels import (
     Indexed,
     Rows,
@@ -56,7 +55,7 @@ from rastergrad.ops.triangles.interpolation_kernels import (
     scatter_values_vjp,
     weights_vjp,
 )
-from rastergrad.ops.triangles.silhouettes_kernels import add_boundary_gradients
+from rastergrad.ops.triangles.motion_kernels import clip_gradient
 from rastergrad.ops.triangles.textured import Options, split_inputs
 from rastergrad.ops.triangles.visibility_kernels import find_visible, read_visible
 
@@ -97,7 +96,7 @@ def forward(options: Options, *inputs: Tensor | None) -> Tensors:
     color, depth = clip.new_empty(*shape, mipmaps.channels), clip.new_empty(shape)
     alpha, face = clip.new_empty(*shape, 1), clip.new_empty(shape, dtype=torch.int32)
     color_copy = empty_like(color) if options.silhouettes else None
-    depth_copy = empty_like(depth) if options.lookup.moves else None
+    depth_copy = empty_like(depth) if options.silhouettes or options.lookup.moves else None
     out = Images(color, alpha, depth, face, color_copy, depth_copy)
     tiles, unit = lookup.lookup_tiles(options.lookup, shape, gathers=True), options.linear_depth
     _shade(tiles, out, keys, surface, unit, LINEAR=unit.scale != 0, TIE=options.visibility.tie)
@@ -112,24 +111,23 @@ def backward(options: Options, call: Backward) -> Tensors:
     tiles = lookup.lookup_tiles(options.lookup, face.shape, gathers=False)
     like, replicated = with_replicas(mipmaps.texels, face.numel())
 
-    grad_z = grad_depth if options.lookup.moves else None
+    wanted, (wanted_clip, *_) = split_inputs(call.wanted)
+    exact_clip = None if options.silhouettes else wanted_clip
+    grad_z = None if exact_clip is None else grad_depth
     if grad_z is not None and options.linear_depth.scale:
         grad_z = depth_formulas.linear_depth_vjp(depth, *options.linear_depth, grad_z)
-    images = [(color, grad_color), (None, grad_alpha)] if options.silhouettes else []
-    if options.silhouettes and grad_depth is not None:
-        images.append((depth.where(face >= 0, torch.inf), grad_depth))
 
     def launch(*targets: Tensor | None) -> None:
-        sums = Sums(replicated, *targets)
-        _shade_backward(tiles, sums, grad_color, grad_z, face, surface)
-        for image, grad in images:
-            add_boundary_gradients(
-                silhouettes.Options(), sums.clip, None, grad, image, face, None, clip, faces
-            )
+        if any(target is not None for target in targets):
+            _shade_backward(tiles, Sums(replicated, *targets), grad_color, grad_z, face, surface)
 
-    wanted, wanted_geometry = split_inputs(call.wanted)
-    targets = None if wanted.texture is None else like, wanted.uv, wanted_geometry.clip
+    targets = None if wanted.texture is None else like, wanted.uv, exact_clip
     grad_texels, grad_uv, grad_clip = scatter_sums(launch, targets)
+    if options.silhouettes:
+        # An infinite jump counts for nothing, so depth has no outline against the background.
+        depth = None if grad_depth is None else depth.where(face >= 0, torch.inf)
+        images, grads = (depth, color, None), (grad_depth, grad_color, grad_alpha)
+        grad_clip = clip_gradient(options.motion, clip, faces, face, None, images, grads)
     grad_texture = lookup.texture_gradient(
         options.lookup, texture, mipmaps, grad_texels, replicated
     )

@@ -106,9 +106,9 @@ def corner_rows(faces: Tensor, view: Tensor, face: Tensor, values: Tensor) -> Te
     return torch.where((rows >= 0) & (rows < values.shape[1]), rows + view * values.shape[1], -1)
 
 
-@torch.no_grad()
 def find_visible(options: Visibility, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """The nearest face (-1 for none) and its z/w (infinity for none), each [B, H, W]."""
+    geometry = geometry._replace(clip=geometry.clip.detach())
     nearest_depth = geometry.clip.new_full((math.prod(options.shape),), math.inf)
     nearest_face = torch.full_like(nearest_depth, -1, dtype=torch.int32)
     first_wins = options.tie == "first"

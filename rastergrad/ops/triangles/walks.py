@@ -159,7 +159,7 @@ def meeting(
 
 
 def is_clipped(end: Place, near: float, far: float) -> Tensor:
-    """Whether the surface goes on to the other pixel, but outside the range of z/w that is drawn."""
+    """Whether the surface goes on to the other pixel, but outside the z/w that is drawn."""
     return (end.edge < 0) & ((end.depth < near) | (end.depth > far))
 
 
@@ -176,7 +176,7 @@ def cut_distance(own: Varying, other: Varying, step: Step) -> Tensor:
 
 
 def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) -> Tensor:
-    """Whether the boundary is an earlier layer's, so that the two pixels' layers are out of step."""
+    """Whether the boundary is an earlier layer's, which puts the pixels' layers out of step."""
     return in_front_of_neighbour > 0.5 * (in_front + depth)
 
 
@@ -206,7 +206,11 @@ def place_vjp(
     x, y = pixel.x + step.x * place.distance, pixel.y + step.y * place.distance
     grad_w = -(grad.x * x + grad.y * y + grad.z * place.depth)
     point = Corner(grad.x * pixel.half_width, grad.y * pixel.half_height, grad.z, grad_w)
-    return _times(point, place.weight_a), _times(point, place.weight_b), _times(point, place.weight_c)
+    return (
+        _times(point, place.weight_a),
+        _times(point, place.weight_b),
+        _times(point, place.weight_c),
+    )
 
 
 def _times(corner: Corner, weight: Tensor) -> Corner:
