@@ -62,7 +62,7 @@ def follow_boundaries(
         other_start = _plane(layer, neighbours, neighbours.face).value
         meeting = walks.meeting(start, place, other_start, other, alone)
         joins |= meeting.joins | (~alone & (other.face == walkers.face))
-        counts = ~joins & options.silhouettes
+        counts = ~joins if options.silhouettes else tl.zeros_like(joins)
         if layer.in_front is not None:
             here = tl.load(layer.in_front + walkers.index, counts, other=0.0)
             there = tl.load(layer.in_front + other_index, counts, other=0.0)
@@ -91,7 +91,7 @@ def _follow_cuts(
     own = _plane(layer, walkers, face)
     a, b, c = _corners(layer, walkers, face)
     distance = walks.cut_distance(own, other, walkers.step)
-    place = walks.cross_face(face, a, b, c, walkers.pixel, walkers.step, distance)
+    place = walks.point_on_face(face, a, b, c, walkers.pixel, walkers.step, distance)
     return place, walks.cut_motion(own, other, walkers.step)
 
 
@@ -99,12 +99,12 @@ def _follow_cuts(
 def _walk(layer: Layer, walkers: Walkers, floor: Varying) -> Place:
     """Where each walk stops. It goes no further than the face that passes behind any `floor`."""
     a, b, c = _corners(layer, walkers, walkers.face)
-    place = walks.cross_face(walkers.face, a, b, c, walkers.pixel, walkers.step, walks.REACH)
+    place = walks.cross_face(walkers.face, a, b, c, walkers.pixel, walkers.step)
     partner, faces = _way_on(layer, walkers, place, floor, walkers.face >= 0), 0
     while any_lane(partner >= 0) & (faces < walks.MOST_FACES):
         face = tl.where(partner >= 0, partner // 3, -1)
         a, b, c = _corners(layer, walkers, face)
-        ahead = walks.cross_face(face, a, b, c, walkers.pixel, walkers.step, walks.REACH)
+        ahead = walks.cross_face(face, a, b, c, walkers.pixel, walkers.step)
         goes_on = (partner >= 0) & walks.goes_on(ahead, partner % 3, a, b, c)
         place = walks.either(goes_on, ahead, place)
         partner = _way_on(layer, walkers, place, floor, goes_on)
@@ -118,7 +118,7 @@ def _way_on(
 ) -> tl.tensor:
     going &= place.face != walkers.goal
     if floor is not None:
-        going &= place.depth < walks.depth_along(floor, walkers.step, place.distance)
+        going &= place.depth < walks.along(floor, walkers.step, place.distance)
     return partner_corner(layer, walkers.view, place, going)
 
 

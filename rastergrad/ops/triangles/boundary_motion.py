@@ -64,10 +64,17 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     pixel = barycentric.pixel_at(row, column, height, width, clip)
     corners = _corners(clip, layer.faces, view, face)
     fixed = [Corner(*(part.detach() for part in corner)) for corner in corners]
+    zero = clip.new_zeros(len(index))
+    stay = Step(zero, zero)
+    centre = walks.point_on_face(face, *fixed, pixel, stay, zero)
+    deeper = _moved(corners, centre, pixel, stay, Motion(zero, zero, zero + 1))
 
     # Most walks end in the pixel's own face or in the next one. These are [4, N].
-    place = walks.cross_face(face, *fixed, pixel, steps, walks.REACH)
-    partner = _partner(layer, view, place)
+    way_out = walks.exit_from_face(face, *fixed, pixel, steps)
+    partner, place = (
+        _partner(layer, view, way_out),
+        walks.either(way_out.edge >= 0, way_out, centre),
+    )
     joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
     motion = walks.along_step(steps, 0.5 * options.surfaces * joins.to(clip.dtype))
     pushes = _moved(corners, place, pixel, steps, motion)
@@ -78,14 +85,7 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     place, motion = _follow_boundaries(options, layer, walkers)
     moving = _corners(clip, layer.faces, walkers.view, place.face)
     push = _moved(moving, place, _pixel(layer, walkers), step, motion)
-    pushes = pushes.index_put((side, own), push)
-
-    deeper = zero = clip.new_zeros(len(index))
-    if options.linear_depth.scale:
-        step = Step(zero + 1, zero)
-        centre = walks.cross_face(face, *fixed, pixel, step, 0.0)
-        deeper = _moved(corners, centre, pixel, step, Motion(zero, zero, zero + 1))
-    return torch.cat([pushes, deeper[None]]).T
+    return torch.cat([pushes.index_put((side, own), push), deeper[None]]).T
 
 
 def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion: Motion) -> Tensor:
@@ -133,7 +133,7 @@ def _follow_cuts(
     other = other_plane(_walk(layer, neighbours, _plane(layer, neighbours, walkers.face)).face)
     own, corners = _plane(layer, walkers, face), _corners(*layer[:2], walkers.view, face)
     distance = walks.cut_distance(own, other, step)
-    place = walks.cross_face(face, *corners, _pixel(layer, walkers), step, distance)
+    place = walks.point_on_face(face, *corners, _pixel(layer, walkers), step, distance)
     return place, walks.cut_motion(own, other, step)
 
 
@@ -141,12 +141,12 @@ def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place
     """Where each walk stops. It goes no further than the face that passes behind the `floor`."""
     corners = _corners(layer.clip, layer.faces, walkers.view, walkers.face)
     pixel = _pixel(layer, walkers)
-    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step, walks.REACH)
+    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step)
     under_way = torch.arange(len(walkers.face), device=walkers.face.device)
     for _ in range(walks.MOST_FACES):
         partner, depth = _partner(layer, walkers.view, place), math.inf
         if floor is not None:
-            depth = walks.depth_along(take(floor, under_way), walkers.step, place.distance)
+            depth = walks.along(take(floor, under_way), walkers.step, place.distance)
         going = ((partner >= 0) & (place.face != walkers.goal) & (place.depth < depth)).nonzero()
         if len(going) == 0:
             break
@@ -154,7 +154,7 @@ def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place
         walkers, partner, under_way = take(walkers, going), partner[going], under_way[going]
         face, pixel = partner // 3, _pixel(layer, walkers)
         corners = _corners(layer.clip, layer.faces, walkers.view, face)
-        ahead = walks.cross_face(face, *corners, pixel, walkers.step, walks.REACH)
+        ahead = walks.cross_face(face, *corners, pixel, walkers.step)
         goes_on = walks.goes_on(ahead, partner % 3, *corners)
         last = _put(last, under_way, walks.either(goes_on, ahead, take(place, going)))
         place = ahead._replace(edge=ahead.edge.where(goes_on, -1))

@@ -44,7 +44,7 @@ from rastergrad.ops.triangles.corner_kernels import (
     load_face,
     only_where,
     pixel_centre,
-    scatter_corners,
+    scatter_clip,
 )
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.partners_kernels import partner_corners
@@ -145,25 +145,38 @@ def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor)
     """The loss's gradient, through one image, for a boundary that moves towards the other pixel."""
     total = tl.zeros(alone.shape, tl.float32)
     if image.grad is not None:
-        # A few channels are read one by one, which keeps each pixel in its own lane.
-        width: tl.constexpr = 1 if image.channels <= 4 else 16
-        own_share, other_share = _pixel_share(own, step), _pixel_share(other, step)
-        for first in range(0, image.channels, width):
-            channel = first + tl.arange(0, width)[None, :]
-            here = own.index[:, None] * image.channels + channel
-            there = other.index[:, None] * image.channels + channel
-            own_mask = own.inside[:, None] & (channel < image.channels)
-            other_mask = other.inside[:, None] & (channel < image.channels)
-            if image.pixels is None:
-                jump = alone[:, None].to(tl.float32)
-            else:
-                jump = _load(image.pixels + here, own_mask) - _load(
-                    image.pixels + there, other_mask
+        shares = _pixel_share(own, step), _pixel_share(other, step)
+        here, there = own.index * image.channels, other.index * image.channels
+        if image.channels <= 4:  # one by one, which keeps each pixel in its own lane
+            for k in tl.static_range(image.channels):
+                total += _terms(
+                    image, (here + k, there + k), (own.inside, other.inside), shares, alone
                 )
-            grad = own_share[:, None] * _finite(_load(image.grad + here, own_mask))
-            grad += other_share[:, None] * _finite(_load(image.grad + there, other_mask))
-            total += tl.sum(_finite(jump) * grad, 1)
+        else:
+            for first in range(0, image.channels, 16):
+                k = first + tl.arange(0, 16)[None, :]
+                offsets, mask = (
+                    (here[:, None] + k, there[:, None] + k),
+                    other.inside[:, None] & (k < image.channels),
+                )
+                columns = shares[0][:, None], shares[1][:, None]
+                total += tl.sum(_terms(image, offsets, (mask, mask), columns, alone), 1)
     return total
+
+
+@triton.jit
+def _terms(
+    image: Image, offsets: tl.tuple, masks: tl.tuple, shares: tl.tuple, alone: tl.tensor
+) -> tl.tensor:
+    """Each tuple has the entry of the pixel, and that of its neighbour."""
+    if image.pixels is None:
+        jump = alone.to(tl.float32)
+    else:
+        jump = _load(image.pixels + offsets[0], masks[0]) - _load(
+            image.pixels + offsets[1], masks[1]
+        )
+    grad = shares[0] * _finite(_load(image.grad + offsets[0], masks[0]))
+    return _finite(jump) * (grad + shares[1] * _finite(_load(image.grad + offsets[1], masks[1])))
 
 
 @triton.jit
@@ -208,33 +221,34 @@ def _near_boundaries(
         tile, pixel = _only(whole, rows.valid), pixel_centre(whole)
         a, b, c = load_clip(layer.mesh, rows)
         zero, queued = tl.zeros_like(a.x), tl.zeros_like(face)
+        centre = walks.point_on_face(face, a, b, c, pixel, Step(zero, zero), zero)
         grad_a = Corner(zero, zero, zero, zero)
-        grad_b, grad_c = grad_a, grad_a
+        grad_b, grad_c, moved = grad_a, grad_a, zero != 0
         if images.depth.grad is not None:
             depth = _load(images.depth.pixels + tile.index, tile.inside)
             grad = _finite(_load(images.depth.grad + tile.index, tile.inside))
             deeper = Motion(zero, zero, depths.linear_depth_vjp(depth, *options.linear_depth, grad))
-            centre = walks.cross_face(face, a, b, c, pixel, Step(zero + 1, zero), 0.0)
             grad_a, grad_b, grad_c = walks.place_vjp(centre, pixel, Step(zero, zero), deeper)
+            moved = grad != 0
         for side in tl.static_range(4):
             other, right, down = neighbours(tile, side)
             step = Step(right.to(tl.float32), down.to(tl.float32))
             goal = load_face(layer.face, other.index, other.inside)
-            place = walks.cross_face(face, a, b, c, pixel, step, walks.REACH)
-            partner = partner_corner(layer, tile.view, place, other.inside & (goal != face))
+            way_out = walks.exit_from_face(face, a, b, c, pixel, step)
+            partner = partner_corner(layer, tile.view, way_out, other.inside & (goal != face))
             joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
             pull = _pull(images, tile, other, step, goal < 0)
             queued |= tl.where(~joins & (pull != 0), 1 << side, 0)
             if options.surfaces:
                 motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
+                place = walks.either(way_out.edge >= 0, way_out, centre)
                 by_a, by_b, by_c = walks.place_vjp(place, pixel, step, motion)
                 grad_a, grad_b, grad_c = _sum(grad_a, by_a), _sum(grad_b, by_b), _sum(grad_c, by_c)
+                moved |= joins & (pull != 0)
         _enqueue(queue, tile.index, queued)
         if options.surfaces:
-            first, second, third = stack4(*grad_a), stack4(*grad_b), stack4(*grad_c)
-            moved = tl.max(tl.abs(first) + tl.abs(second) + tl.abs(third), 1) != 0
             if any_lane(moved):
-                scatter_corners(grad_clip, only_where(rows, moved), first, second, third, 4)
+                scatter_clip(grad_clip, only_where(rows, moved), grad_a, grad_b, grad_c)
 
 
 @kernel

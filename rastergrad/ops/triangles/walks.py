@@ -13,7 +13,7 @@ from rastergrad.ops.formulas import xp
 from rastergrad.ops.formulas.clip_space import in_reach
 from rastergrad.ops.formulas.varying import Varying, safe_inverse
 from rastergrad.ops.triangles.barycentric import Pixel
-from rastergrad.ops.triangles.boundaries import Step
+from rastergrad.ops.triangles.boundaries import Step, facet
 from rastergrad.ops.triangles.coverage import Corner
 
 # A walk goes a little past the other centre, which the rasterizer may have put beyond an edge.
@@ -52,59 +52,60 @@ class Meeting(NamedTuple):
     cuts: Tensor
 
 
-class _Aligned(NamedTuple):
-    """A corner in homogeneous pixels, along the step and across it."""
-
-    along: Tensor
-    across: Tensor
-    w: Tensor
+def along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
+    return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
 
 
-def _aligned(corner: Corner, pixel: Pixel, step: Step) -> _Aligned:
-    x = corner.x * pixel.half_width - pixel.x * corner.w
-    y = corner.y * pixel.half_height - pixel.y * corner.w
-    return _Aligned(x * step.x + y * step.y, xp.where(step.x != 0, y, x), corner.w)
-
-
-def _edge_function(p: _Aligned, q: _Aligned, distance: Tensor) -> Tensor:
-    return (p.along - distance * p.w) * q.across - (q.along - distance * q.w) * p.across
-
-
-def cross_face(
-    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step, reach: Tensor
+def point_on_face(
+    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step, distance: Tensor
 ) -> Place:
-    """Where the line of the walk leaves the face, or else the point at the distance `reach`."""
-    p, q, r = _aligned(a, pixel, step), _aligned(b, pixel, step), _aligned(c, pixel, step)
-    inner_a, inner_b = _edge_function(q, r, reach), _edge_function(r, p, reach)
-    inner_c = _edge_function(p, q, reach)
-    volume = inner_a * a.w + inner_b * b.w + inner_c * c.w
-    # Going by the corners' sides alone, faces agree even where the line passes through a vertex.
-    positive = volume > 0
-    left_a, left_b = (p.across > 0) == positive, (q.across > 0) == positive
-    left_c = (r.across > 0) == positive
-    by_a, by_b, by_c = left_c & ~left_b, left_a & ~left_c, left_b & ~left_a
-    off_a, off_b, off_c = xp.abs(p.across), xp.abs(q.across), xp.abs(r.across)
-    exit_a = xp.where(by_b, off_c, xp.where(by_c, off_b, 0.0))
-    exit_b = xp.where(by_c, off_a, xp.where(by_a, off_c, 0.0))
-    exit_c = xp.where(by_a, off_b, xp.where(by_b, off_a, 0.0))
-    along = exit_a * p.along + exit_b * q.along + exit_c * r.along
-    exit_w = exit_a * a.w + exit_b * b.w + exit_c * c.w
-    leaves = (exit_w > 0) & (along < reach * exit_w)
-
-    weight_a = xp.where(leaves, exit_a, xp.maximum(xp.where(positive, inner_a, -inner_a), 0.0))
-    weight_b = xp.where(leaves, exit_b, xp.maximum(xp.where(positive, inner_b, -inner_b), 0.0))
-    weight_c = xp.where(leaves, exit_c, xp.maximum(xp.where(positive, inner_c, -inner_c), 0.0))
+    """The point at `distance` along the walk, kept within the face."""
+    edge_a, edge_b, edge_c, _, sign = facet(a, b, c, pixel)
+    weight_a = xp.maximum(along(edge_a, step, distance), 0.0)
+    weight_b = xp.maximum(along(edge_b, step, distance), 0.0)
+    weight_c = xp.maximum(along(edge_c, step, distance), 0.0)
     inverse = safe_inverse(weight_a * a.w + weight_b * b.w + weight_c * c.w)
     weight_a, weight_b, weight_c = weight_a * inverse, weight_b * inverse, weight_c * inverse
-    return Place(
-        face,
-        xp.where(leaves, xp.to_int(by_b) + 2 * xp.to_int(by_c), -1),
-        xp.where(leaves, xp.maximum(along * inverse, 0.0), reach),
-        weight_a * a.z + weight_b * b.z + weight_c * c.z,
-        weight_a,
-        weight_b,
-        weight_c,
-    )
+    depth = weight_a * a.z + weight_b * b.z + weight_c * c.z
+    inside = xp.to_int(xp.zeros_like(sign)) - 1
+    return Place(face, inside, xp.zeros_like(sign) + distance, depth, weight_a, weight_b, weight_c)
+
+
+def exit_from_face(
+    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step
+) -> Place:
+    """Where the walk leaves the face. If it does not within `REACH`, the edge is -1."""
+    along_a, across_a = _aligned(a, pixel, step)
+    along_b, across_b = _aligned(b, pixel, step)
+    along_c, across_c = _aligned(c, pixel, step)
+    # Going by the corners' sides alone, faces agree even where the walk passes through a vertex.
+    upright = (facet(a, b, c, pixel).orientation > 0) == (step.x - step.y > 0)
+    left_a, left_b = (across_a > 0) == upright, (across_b > 0) == upright
+    left_c = (across_c > 0) == upright
+    by_a, by_b, by_c = left_c & ~left_b, left_a & ~left_c, left_b & ~left_a
+    weight_a = xp.abs(xp.where(by_b, across_c, xp.where(by_c, across_b, 0.0)))
+    weight_b = xp.abs(xp.where(by_c, across_a, xp.where(by_a, across_c, 0.0)))
+    weight_c = xp.abs(xp.where(by_a, across_b, xp.where(by_b, across_a, 0.0)))
+    inverse = safe_inverse(weight_a * a.w + weight_b * b.w + weight_c * c.w)
+    weight_a, weight_b, weight_c = weight_a * inverse, weight_b * inverse, weight_c * inverse
+    distance = (weight_a * along_a + weight_b * along_b + weight_c * along_c) * (step.x + step.y)
+    leaves = (inverse > 0) & (distance < REACH)
+    edge = xp.where(leaves, xp.to_int(by_b) + 2 * xp.to_int(by_c), -1)
+    depth = weight_a * a.z + weight_b * b.z + weight_c * c.z
+    return Place(face, edge, xp.maximum(distance, 0.0), depth, weight_a, weight_b, weight_c)
+
+
+def _aligned(corner: Corner, pixel: Pixel, step: Step) -> tuple[Tensor, Tensor]:
+    """The corner in homogeneous pixels from the centre: on the step's axis, and across it."""
+    x = corner.x * pixel.half_width - pixel.x * corner.w
+    y = corner.y * pixel.half_height - pixel.y * corner.w
+    return xp.where(step.x != 0, x, y), xp.where(step.x != 0, y, x)
+
+
+def cross_face(face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step) -> Place:
+    """Where the walk leaves the face, or else where it ends on it."""
+    way_out = exit_from_face(face, a, b, c, pixel, step)
+    return either(way_out.edge >= 0, way_out, point_on_face(face, a, b, c, pixel, step, REACH))
 
 
 def goes_on(ahead: Place, entry: Tensor, a: Corner, b: Corner, c: Corner) -> Tensor:
@@ -124,10 +125,6 @@ def either(condition: Tensor, chosen: Place, otherwise: Place) -> Place:
         xp.where(condition, chosen.weight_b, otherwise.weight_b),
         xp.where(condition, chosen.weight_c, otherwise.weight_c),
     )
-
-
-def depth_along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
-    return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
 
 
 def _depth_on_walk(start: Tensor, end: Place, distance: Tensor) -> Tensor:
