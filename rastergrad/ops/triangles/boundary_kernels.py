@@ -9,16 +9,14 @@ from rastergrad.ops.blocks.tiles import any_lane
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.runtime.launch import Pointer
-from rastergrad.ops.triangles import boundaries as boundary_formulas
 from rastergrad.ops.triangles import walks as walk_formulas
 from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.boundary_motion import Options
 from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip
-from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.walks import Motion, Place
 
-boundaries, walks = for_triton(boundary_formulas), for_triton(walk_formulas)
+walks = for_triton(walk_formulas)
 
 
 class Layer(NamedTuple):
@@ -51,75 +49,76 @@ def follow_boundaries(
     options: Options, layer: Layer, walkers: Walkers, other_index: tl.tensor
 ) -> tuple[Place, Motion]:
     """The point of its own surface with which each pixel moves its boundary, and by how much."""
-    place = _walk(layer, walkers, None)
+    near, far, step = options.near, options.far, walkers.step
+    place, plane, _ = _walk(layer, walkers, None)
     joins = place.face == walkers.goal
     surface_share: tl.constexpr = 0.5 if options.surfaces else 0.0
-    motion = walks.along_step(walkers.step, tl.where(joins, surface_share, 0.0))
+    motion = walks.along_step(step, tl.where(joins, surface_share, 0.0))
     if any_lane(~joins):
         neighbours, alone = _neighbours(walkers, other_index), walkers.goal < 0
-        other = _walk(layer, neighbours, None)
-        start = _plane(layer, walkers, walkers.face).value
-        other_start = _plane(layer, neighbours, neighbours.face).value
-        meeting = walks.meeting(start, place, other_start, other, alone)
+        other, other_plane, _ = _walk(layer, neighbours, None)
+        meeting = walks.meeting(plane.value, place, other_plane.value, other, alone)
         joins |= meeting.joins | (~alone & (other.face == walkers.face))
         counts = ~joins if options.silhouettes else tl.zeros_like(joins)
         if layer.in_front is not None:
             here = tl.load(layer.in_front + walkers.index, counts, other=0.0)
             there = tl.load(layer.in_front + other_index, counts, other=0.0)
-            counts &= ~walks.is_peeled(start, here, there)
+            counts &= ~walks.is_peeled(plane.value, here, there)
         share = tl.where(joins, surface_share, tl.where(counts, meeting.share, 0.0))
-        motion = walks.along_step(walkers.step, share)
+        motion = walks.along_step(step, share)
 
-        cuts = counts & (meeting.cuts | walks.is_clipped(place, options.near, options.far))
+        cuts = counts & (meeting.cuts | walks.is_clipped(place, near, far))
         if any_lane(cuts):
-            at_cut, by_cut = _follow_cuts(options, layer, walkers, neighbours, place)
-            place = walks.either(cuts, at_cut, place)
+            # Each walk is made again, as far as the face that passes behind the other surface.
+            end, _, own = _walk(
+                layer, walkers, walks.cutting_plane(other_plane, place, step, near, far)
+            )
+            _, _, other_plane = _walk(layer, neighbours, walks.one_step_on(plane, step))
+            cutter = walks.cutting_plane(other_plane, place, step, near, far)
+            a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, walkers.view, end.face))
+            triangle, distance = (
+                walks.facet(a, b, c, walkers.pixel),
+                walks.cut_distance(own, cutter, step),
+            )
+            at_cut = walks.point_on_face(end.face, a, b, c, triangle, step, distance)
+            place, by_cut = walks.either(cuts, at_cut, place), walks.cut_motion(own, cutter, step)
             x, y = tl.where(cuts, by_cut.x, motion.x), tl.where(cuts, by_cut.y, motion.y)
             motion = Motion(x, y, tl.where(cuts, by_cut.z, 0.0))
     return place, motion
 
 
 @triton.jit
-def _follow_cuts(
-    options: Options, layer: Layer, walkers: Walkers, neighbours: Walkers, end: Place
-) -> tuple[Place, Motion]:
-    """Each walk is made again, as far as the face that passes behind the other surface."""
-    floor = _plane(layer, walkers, neighbours.face)
-    face = _walk(layer, walkers, walks.cutting_plane(floor, end, options.near, options.far)).face
-    other_face = _walk(layer, neighbours, _plane(layer, neighbours, walkers.face)).face
-    other = walks.cutting_plane(_plane(layer, walkers, other_face), end, options.near, options.far)
-    own = _plane(layer, walkers, face)
-    a, b, c = _corners(layer, walkers, face)
-    distance = walks.cut_distance(own, other, walkers.step)
-    place = walks.point_on_face(face, a, b, c, walkers.pixel, walkers.step, distance)
-    return place, walks.cut_motion(own, other, walkers.step)
+def _walk(layer: Layer, walkers: Walkers, floor: Varying) -> tuple[Place, Varying, Varying]:
+    """Where each walk stops, and the z/w of its first and its last face.
+
+    It goes no further than the face that passes behind the `floor`, if there is one.
+    """
+    view, _, pixel, face, goal, step = walkers
+    zero, entry, faces = tl.zeros_like(pixel.x), tl.zeros_like(face) - 1, 0
+    place, first = Place(face, entry, zero, zero, zero, zero, zero), Varying(zero, zero, zero)
+    last = first
+    while any_lane(face >= 0) & (faces <= walks.MOST_FACES):
+        a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, view, face))
+        ahead, plane = walks.cross_face(face, a, b, c, pixel, step)
+        going = (face >= 0) & ((entry < 0) | walks.goes_on(ahead, entry, a, b, c))
+        place, last = walks.either(going, ahead, place), _plane_where(going, plane, last)
+        if faces == 0:
+            first = plane
+        going &= face != goal
+        if floor is not None:
+            going &= place.depth < walks.along(floor, step, place.distance)
+        partner = partner_corner(layer, view, place, going)
+        face, entry, faces = tl.where(partner >= 0, partner // 3, -1), partner % 3, faces + 1
+    return place, first, last
 
 
 @triton.jit
-def _walk(layer: Layer, walkers: Walkers, floor: Varying) -> Place:
-    """Where each walk stops. It goes no further than the face that passes behind any `floor`."""
-    a, b, c = _corners(layer, walkers, walkers.face)
-    place = walks.cross_face(walkers.face, a, b, c, walkers.pixel, walkers.step)
-    partner, faces = _way_on(layer, walkers, place, floor, walkers.face >= 0), 0
-    while any_lane(partner >= 0) & (faces < walks.MOST_FACES):
-        face = tl.where(partner >= 0, partner // 3, -1)
-        a, b, c = _corners(layer, walkers, face)
-        ahead = walks.cross_face(face, a, b, c, walkers.pixel, walkers.step)
-        goes_on = (partner >= 0) & walks.goes_on(ahead, partner % 3, a, b, c)
-        place = walks.either(goes_on, ahead, place)
-        partner = _way_on(layer, walkers, place, floor, goes_on)
-        faces += 1
-    return place
-
-
-@triton.jit
-def _way_on(
-    layer: Layer, walkers: Walkers, place: Place, floor: Varying, going: tl.tensor
-) -> tl.tensor:
-    going &= place.face != walkers.goal
-    if floor is not None:
-        going &= place.depth < walks.along(floor, walkers.step, place.distance)
-    return partner_corner(layer, walkers.view, place, going)
+def _plane_where(condition: tl.tensor, chosen: Varying, otherwise: Varying) -> Varying:
+    value, dx = (
+        tl.where(condition, chosen.value, otherwise.value),
+        tl.where(condition, chosen.dx, otherwise.dx),
+    )
+    return Varying(value, dx, tl.where(condition, chosen.dy, otherwise.dy))
 
 
 @triton.jit
@@ -130,15 +129,3 @@ def _neighbours(walkers: Walkers, index: tl.tensor) -> Walkers:
     return Walkers(
         view, index, pixel, tl.where(goal >= 0, goal, face), face, Step(-step.x, -step.y)
     )
-
-
-@triton.jit
-def _corners(layer: Layer, walkers: Walkers, face: tl.tensor) -> tuple[Corner, Corner, Corner]:
-    return load_clip(layer.mesh, corner_rows(layer.mesh, walkers.view, face))  # type: ignore[no-any-return]
-
-
-@triton.jit
-def _plane(layer: Layer, walkers: Walkers, face: tl.tensor) -> Varying:
-    """The z/w of `face` at the walkers' pixels."""
-    a, b, c = _corners(layer, walkers, face)
-    return boundaries.facet(a, b, c, walkers.pixel).depth  # type: ignore[no-any-return]

@@ -63,14 +63,15 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     goal = layer.face[view, *beside].long()
     pixel = barycentric.pixel_at(row, column, height, width, clip)
     corners = _corners(clip, layer.faces, view, face)
-    fixed = [Corner(*(part.detach() for part in corner)) for corner in corners]
+    a, b, c = (Corner(*(part.detach() for part in corner)) for corner in corners)
     zero = clip.new_zeros(len(index))
     stay = Step(zero, zero)
-    centre = walks.point_on_face(face, *fixed, pixel, stay, zero)
+    triangle = facet(a, b, c, pixel)
+    centre = walks.point_on_face(face, a, b, c, triangle, stay, zero)
     deeper = _moved(corners, centre, pixel, stay, Motion(zero, zero, zero + 1))
 
     # Most walks end in the pixel's own face or in the next one. These are [4, N].
-    way_out = walks.exit_from_face(face, *fixed, pixel, steps)
+    way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, steps)
     partner, place = (
         _partner(layer, view, way_out),
         walks.either(way_out.edge >= 0, way_out, centre),
@@ -126,22 +127,25 @@ def _follow_cuts(
     """Each walk is made again, as far as the face that passes behind the other surface."""
     neighbours, step = _neighbours(walkers), walkers.step
 
-    def other_plane(face: Tensor) -> Varying:
-        return walks.cutting_plane(_plane(layer, walkers, face), end, options.near, options.far)
+    def cutter(face: Tensor) -> Varying:
+        plane = _plane(layer, neighbours, face)
+        return walks.cutting_plane(plane, end, step, options.near, options.far)
 
-    face = _walk(layer, walkers, other_plane(neighbours.face)).face
-    other = other_plane(_walk(layer, neighbours, _plane(layer, neighbours, walkers.face)).face)
-    own, corners = _plane(layer, walkers, face), _corners(*layer[:2], walkers.view, face)
-    distance = walks.cut_distance(own, other, step)
-    place = walks.point_on_face(face, *corners, _pixel(layer, walkers), step, distance)
-    return place, walks.cut_motion(own, other, step)
+    face = _walk(layer, walkers, cutter(neighbours.face)).face
+    floor = walks.one_step_on(_plane(layer, walkers, walkers.face), step)
+    other = cutter(_walk(layer, neighbours, floor).face)
+    a, b, c = _corners(layer.clip, layer.faces, walkers.view, face)
+    triangle = facet(a, b, c, _pixel(layer, walkers))
+    distance = walks.cut_distance(triangle.depth, other, step)
+    place = walks.point_on_face(face, a, b, c, triangle, step, distance)
+    return place, walks.cut_motion(triangle.depth, other, step)
 
 
 def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place:
     """Where each walk stops. It goes no further than the face that passes behind the `floor`."""
     corners = _corners(layer.clip, layer.faces, walkers.view, walkers.face)
     pixel = _pixel(layer, walkers)
-    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step)
+    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step)[0]
     under_way = torch.arange(len(walkers.face), device=walkers.face.device)
     for _ in range(walks.MOST_FACES):
         partner, depth = _partner(layer, walkers.view, place), math.inf
@@ -154,7 +158,7 @@ def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place
         walkers, partner, under_way = take(walkers, going), partner[going], under_way[going]
         face, pixel = partner // 3, _pixel(layer, walkers)
         corners = _corners(layer.clip, layer.faces, walkers.view, face)
-        ahead = walks.cross_face(face, *corners, pixel, walkers.step)
+        ahead = walks.cross_face(face, *corners, pixel, walkers.step)[0]
         goes_on = walks.goes_on(ahead, partner % 3, *corners)
         last = _put(last, under_way, walks.either(goes_on, ahead, take(place, going)))
         place = ahead._replace(edge=ahead.edge.where(goes_on, -1))

@@ -73,6 +73,7 @@ class Images(NamedTuple):
 class Queue(NamedTuple):
     entries: Pointer  # 4 × pixel + side
     count: Pointer
+    pulls: Pointer  # [B, H, W, 2] for the listed boundaries to the right and below
 
 
 NO_IMAGE = Image(None, None, 0)
@@ -108,6 +109,7 @@ def clip_gradient(
     layer = Layer(indexed(clip, faces), partner_corners(clip, faces), face, in_front)
     boundaries = 4 * face.numel()
     entries = face.new_empty(boundaries, dtype=torch.uint32 if boundaries <= 2**32 else torch.int64)
+    pulls = clip.new_empty(*face.shape, 2)
     tiles, warps = tiles_over(face.shape), tiles_over(face.shape, warps=1)
     warps = warps._replace(programs=min(warps.programs, 32 * multiprocessors(clip.device)))
 
@@ -115,9 +117,9 @@ def clip_gradient(
         for start in range(0, max(len(used), 1), 3):
             others = (*used[start:], NO_IMAGE, NO_IMAGE, NO_IMAGE)[:3]
             group = Images(NO_IMAGE if start else depth, *others)
-            queue = Queue(entries, face.new_zeros(1, dtype=torch.int64))
+            queue = Queue(entries, face.new_zeros(1, dtype=torch.int64), pulls)
             _near_boundaries(tiles, grad_clip, queue, group, layer, options)
-            _far_boundaries(warps, grad_clip, queue, group, layer, options)
+            _far_boundaries(warps, grad_clip, queue, layer, options)
 
     return scatter_sums(launch, [clip])[0]
 
@@ -198,6 +200,11 @@ def _sum(a: Corner, b: Corner) -> Corner:
 
 
 @triton.jit
+def _pull_at(queue: Queue, own: Tile, other: Tile, step: Step) -> Pointer:
+    return queue.pulls + 2 * tl.minimum(own.index, other.index) + (step.y != 0).to(tl.int32)
+
+
+@triton.jit
 def _enqueue(queue: Queue, index: tl.tensor, sides: tl.tensor) -> None:
     """List the boundaries of the pixels `index` whose bits are set in `sides`."""
     counts = (sides & 1) + (sides >> 1 & 1) + (sides >> 2 & 1) + (sides >> 3)
@@ -221,7 +228,8 @@ def _near_boundaries(
         tile, pixel = _only(whole, rows.valid), pixel_centre(whole)
         a, b, c = load_clip(layer.mesh, rows)
         zero, queued = tl.zeros_like(a.x), tl.zeros_like(face)
-        centre = walks.point_on_face(face, a, b, c, pixel, Step(zero, zero), zero)
+        triangle = walks.facet(a, b, c, pixel)
+        centre = walks.point_on_face(face, a, b, c, triangle, Step(zero, zero), zero)
         grad_a = Corner(zero, zero, zero, zero)
         grad_b, grad_c, moved = grad_a, grad_a, zero != 0
         if images.depth.grad is not None:
@@ -234,11 +242,13 @@ def _near_boundaries(
             other, right, down = neighbours(tile, side)
             step = Step(right.to(tl.float32), down.to(tl.float32))
             goal = load_face(layer.face, other.index, other.inside)
-            way_out = walks.exit_from_face(face, a, b, c, pixel, step)
+            way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, step)
             partner = partner_corner(layer, tile.view, way_out, other.inside & (goal != face))
             joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
             pull = _pull(images, tile, other, step, goal < 0)
-            queued |= tl.where(~joins & (pull != 0), 1 << side, 0)
+            is_far = ~joins & (pull != 0)
+            queued |= tl.where(is_far, 1 << side, 0)
+            tl.store(_pull_at(queue, tile, other, step), pull * (step.x + step.y), is_far)
             if options.surfaces:
                 motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
                 place = walks.either(way_out.edge >= 0, way_out, centre)
@@ -246,14 +256,13 @@ def _near_boundaries(
                 grad_a, grad_b, grad_c = _sum(grad_a, by_a), _sum(grad_b, by_b), _sum(grad_c, by_c)
                 moved |= joins & (pull != 0)
         _enqueue(queue, tile.index, queued)
-        if options.surfaces:
-            if any_lane(moved):
-                scatter_clip(grad_clip, only_where(rows, moved), grad_a, grad_b, grad_c)
+        if options.surfaces and any_lane(moved):
+            scatter_clip(grad_clip, only_where(rows, moved), grad_a, grad_b, grad_c)
 
 
 @kernel
 def _far_boundaries(
-    warps: Tiles, grad_clip: Pointer, queue: Queue, images: Images, layer: Layer, options: Options
+    warps: Tiles, grad_clip: Pointer, queue: Queue, layer: Layer, options: Options
 ) -> None:
     count, lane = tl.load(queue.count), tl.arange(0, warps.pixels)
     start = tl.program_id(0).to(tl.int64) * warps.pixels
@@ -274,7 +283,7 @@ def _far_boundaries(
             load_face(layer.face, index, listed),
             load_face(layer.face, other.index, listed),
         )
-        pull = _pull(images, tile, other, step, goal < 0)
+        pull = _load(_pull_at(queue, tile, other, step), listed) * (step.x + step.y)
         walkers = Walkers(tile.view, index, pixel_centre(tile), face, goal, step)
         place, motion = follow_boundaries(options, layer, walkers, other.index)
         moves = listed & ((motion.x != 0) | (motion.y != 0) | (motion.z != 0))

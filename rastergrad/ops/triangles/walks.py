@@ -13,7 +13,7 @@ from rastergrad.ops.formulas import xp
 from rastergrad.ops.formulas.clip_space import in_reach
 from rastergrad.ops.formulas.varying import Varying, safe_inverse
 from rastergrad.ops.triangles.barycentric import Pixel
-from rastergrad.ops.triangles.boundaries import Step, facet
+from rastergrad.ops.triangles.boundaries import Facet, Step, facet
 from rastergrad.ops.triangles.coverage import Corner
 
 # A walk goes a little past the other centre, which the rasterizer may have put beyond an edge.
@@ -56,11 +56,15 @@ def along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
     return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
 
 
+def one_step_on(plane: Varying, step: Step) -> Varying:
+    return Varying(along(plane, step, 1.0), plane.dx, plane.dy)
+
+
 def point_on_face(
-    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step, distance: Tensor
+    face: Tensor, a: Corner, b: Corner, c: Corner, triangle: Facet, step: Step, distance: Tensor
 ) -> Place:
     """The point at `distance` along the walk, kept within the face."""
-    edge_a, edge_b, edge_c, _, sign = facet(a, b, c, pixel)
+    edge_a, edge_b, edge_c, _, sign = triangle
     weight_a = xp.maximum(along(edge_a, step, distance), 0.0)
     weight_b = xp.maximum(along(edge_b, step, distance), 0.0)
     weight_c = xp.maximum(along(edge_c, step, distance), 0.0)
@@ -72,14 +76,14 @@ def point_on_face(
 
 
 def exit_from_face(
-    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step
+    face: Tensor, a: Corner, b: Corner, c: Corner, triangle: Facet, pixel: Pixel, step: Step
 ) -> Place:
     """Where the walk leaves the face. If it does not within `REACH`, the edge is -1."""
     along_a, across_a = _aligned(a, pixel, step)
     along_b, across_b = _aligned(b, pixel, step)
     along_c, across_c = _aligned(c, pixel, step)
     # Going by the corners' sides alone, faces agree even where the walk passes through a vertex.
-    upright = (facet(a, b, c, pixel).orientation > 0) == (step.x - step.y > 0)
+    upright = (triangle.orientation > 0) == (step.x - step.y > 0)
     left_a, left_b = (across_a > 0) == upright, (across_b > 0) == upright
     left_c = (across_c > 0) == upright
     by_a, by_b, by_c = left_c & ~left_b, left_a & ~left_c, left_b & ~left_a
@@ -102,10 +106,14 @@ def _aligned(corner: Corner, pixel: Pixel, step: Step) -> tuple[Tensor, Tensor]:
     return xp.where(step.x != 0, x, y), xp.where(step.x != 0, y, x)
 
 
-def cross_face(face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step) -> Place:
-    """Where the walk leaves the face, or else where it ends on it."""
-    way_out = exit_from_face(face, a, b, c, pixel, step)
-    return either(way_out.edge >= 0, way_out, point_on_face(face, a, b, c, pixel, step, REACH))
+def cross_face(
+    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step
+) -> tuple[Place, Varying]:
+    """Where the walk leaves the face, or else where it ends on it; and the face's z/w."""
+    triangle = facet(a, b, c, pixel)
+    way_out = exit_from_face(face, a, b, c, triangle, pixel, step)
+    end = point_on_face(face, a, b, c, triangle, step, REACH)
+    return either(way_out.edge >= 0, way_out, end), triangle.depth
 
 
 def goes_on(ahead: Place, entry: Tensor, a: Corner, b: Corner, c: Corner) -> Tensor:
@@ -160,10 +168,10 @@ def is_clipped(end: Place, near: float, far: float) -> Tensor:
     return (end.edge < 0) & ((end.depth < near) | (end.depth > far))
 
 
-def cutting_plane(other: Varying, end: Place, near: float, far: float) -> Varying:
-    """The plane of z/w that cuts a walk: the near or the far one, or else the `other` surface's."""
+def cutting_plane(other: Varying, end: Place, step: Step, near: float, far: float) -> Varying:
+    """The z/w that cuts a walk: the near or far plane, or else `other`, given at the neighbour."""
     clipped = is_clipped(end, near, far)
-    value = xp.where(clipped, xp.clamp(end.depth, near, far), other.value)
+    value = xp.where(clipped, xp.clamp(end.depth, near, far), along(other, step, -1.0))
     return Varying(value, xp.where(clipped, 0.0, other.dx), xp.where(clipped, 0.0, other.dy))
 
 
