@@ -14,7 +14,7 @@ from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.boundary_motion import Options
 from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip
-from rastergrad.ops.triangles.walks import Motion, Place
+from rastergrad.ops.triangles.walks import Motion, Place, Planes
 
 walks = for_triton(walk_formulas)
 
@@ -47,48 +47,53 @@ def partner_corner(layer: Layer, view: tl.tensor, place: Place, mask: tl.tensor)
 @triton.jit
 def follow_boundaries(
     options: Options, layer: Layer, walkers: Walkers, other_index: tl.tensor
-) -> tuple[Place, Motion]:
-    """The point of its own surface with which each pixel moves its boundary, and by how much."""
-    near, far, step = options.near, options.far, walkers.step
-    place, plane, _ = _walk(layer, walkers, None)
-    joins = place.face == walkers.goal
+) -> tuple[Place, Motion, tl.tensor]:
+    """The point of its own surface with which each pixel moves its boundary, and by how much.
+
+    Last comes the part of that which is due to a silhouette.
+    """
+    planes, step = options.planes, walkers.step
+    place, plane, _ = _walk(layer, planes, walkers, None)
+    joins, outline = place.face == walkers.goal, tl.zeros_like(place.depth)
     surface_share: tl.constexpr = 0.5 if options.surfaces else 0.0
     motion = walks.along_step(step, tl.where(joins, surface_share, 0.0))
     if any_lane(~joins):
         neighbours, alone = _neighbours(walkers, other_index), walkers.goal < 0
-        other, other_plane, _ = _walk(layer, neighbours, None)
-        meeting = walks.meeting(plane.value, place, other_plane.value, other, alone)
+        other, other_plane, _ = _walk(layer, planes, neighbours, None)
+        meeting = walks.meeting(plane.value, place, other_plane.value, other, alone, planes)
         joins |= meeting.joins | (~alone & (other.face == walkers.face))
         counts = ~joins if options.silhouettes else tl.zeros_like(joins)
         if layer.in_front is not None:
             here = tl.load(layer.in_front + walkers.index, counts, other=0.0)
             there = tl.load(layer.in_front + other_index, counts, other=0.0)
             counts &= ~walks.is_peeled(plane.value, here, there)
-        share = tl.where(joins, surface_share, tl.where(counts, meeting.share, 0.0))
-        motion = walks.along_step(step, share)
+        outline = tl.where(counts, meeting.share, 0.0)
+        motion = walks.along_step(step, tl.where(joins, surface_share, outline))
 
-        cuts = counts & (meeting.cuts | walks.is_clipped(place, near, far))
+        cuts, is_clipped = counts & meeting.cuts, meeting.is_clipped
         if any_lane(cuts):
             # Each walk is made again, as far as the face that passes behind the other surface.
-            end, _, own = _walk(
-                layer, walkers, walks.cutting_plane(other_plane, place, step, near, far)
-            )
-            _, _, other_plane = _walk(layer, neighbours, walks.one_step_on(plane, step))
-            cutter = walks.cutting_plane(other_plane, place, step, near, far)
+            end, _, _ = _walk(layer, planes, walkers, walks.floor_of(other_plane, step, is_clipped))
+            floor = walks.floor_of(plane, neighbours.step, is_clipped)
+            _, _, other_plane = _walk(layer, planes, neighbours, floor)
+            cutter = walks.cutting_plane(other_plane, step, is_clipped, end, planes)
             a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, walkers.view, end.face))
-            triangle, distance = (
-                walks.facet(a, b, c, walkers.pixel),
-                walks.cut_distance(own, cutter, step),
-            )
+            triangle = walks.facet(a, b, c, walkers.pixel)
+            distance = walks.cut_distance(triangle.depth, cutter, step)
             at_cut = walks.point_on_face(end.face, a, b, c, triangle, step, distance)
-            place, by_cut = walks.either(cuts, at_cut, place), walks.cut_motion(own, cutter, step)
+            by_cut = walks.cut_motion(triangle.depth, cutter, step)
             x, y = tl.where(cuts, by_cut.x, motion.x), tl.where(cuts, by_cut.y, motion.y)
-            motion = Motion(x, y, tl.where(cuts, by_cut.z, 0.0))
-    return place, motion
+            place, motion = (
+                walks.either(cuts, at_cut, place),
+                Motion(x, y, tl.where(cuts, by_cut.z, 0.0)),
+            )
+    return place, motion, outline
 
 
 @triton.jit
-def _walk(layer: Layer, walkers: Walkers, floor: Varying) -> tuple[Place, Varying, Varying]:
+def _walk(
+    layer: Layer, planes: Planes, walkers: Walkers, floor: Varying
+) -> tuple[Place, Varying, Varying]:
     """Where each walk stops, and the z/w of its first and its last face.
 
     It goes no further than the face that passes behind the `floor`, if there is one.
@@ -104,7 +109,7 @@ def _walk(layer: Layer, walkers: Walkers, floor: Varying) -> tuple[Place, Varyin
         place, last = walks.either(going, ahead, place), _plane_where(going, plane, last)
         if faces == 0:
             first = plane
-        going &= face != goal
+        going &= (face != goal) & walks.is_between(place, planes)
         if floor is not None:
             going &= place.depth < walks.along(floor, step, place.distance)
         partner = partner_corner(layer, view, place, going)

@@ -15,7 +15,7 @@ from rastergrad.ops.triangles.boundaries import Step, facet
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.rasterization import gather_corners
 from rastergrad.ops.triangles.visibility import corner_rows
-from rastergrad.ops.triangles.walks import Motion, Place
+from rastergrad.ops.triangles.walks import Motion, Place, Planes
 
 Fields = TypeVar("Fields", Place, Motion)
 
@@ -23,8 +23,7 @@ Fields = TypeVar("Fields", Place, Motion)
 class Options(NamedTuple):
     surfaces: bool  # the boundaries within a surface count
     silhouettes: bool  # those between surfaces do
-    near: float
-    far: float
+    planes: Planes
     linear_depth: LinearDepth  # of the first image; none if its scale is 0
 
 
@@ -83,10 +82,17 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     side, own = (~joins).nonzero().unbind(1)
     step = Step(steps.x[side, 0], steps.y[side, 0])
     walkers = Walkers(view[own], row[own], column[own], face[own], goal[side, own], step)
-    place, motion = _follow_boundaries(options, layer, walkers)
-    moving = _corners(clip, layer.faces, walkers.view, place.face)
-    push = _moved(moving, place, _pixel(layer, walkers), step, motion)
-    return torch.cat([pushes.index_put((side, own), push), deeper[None]]).T
+    place, motion, outline = _follow_boundaries(options, layer, walkers)
+    pixel, moving = _pixel(layer, walkers), _corners(clip, layer.faces, walkers.view, place.face)
+    pushes = pushes.index_put((side, own), _moved(moving, place, pixel, step, motion))
+
+    # What the rim shows is extrapolated from the boundary on the pixel's other side.
+    rim = walks.along_step(
+        step, outline * walks.rim_share(place.distance) * (goal[side ^ 1, own] >= 0)
+    )
+    slide = _moved(moving, place, pixel, step, rim)
+    slide -= _moved([take(each, own) for each in corners], take(centre, own), pixel, step, rim)
+    return torch.cat([pushes.index_put((side ^ 1, own), slide, accumulate=True), deeper[None]]).T
 
 
 def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion: Motion) -> Tensor:
@@ -99,41 +105,42 @@ def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion
     return sum(terms[1:], terms[0])
 
 
-def _follow_boundaries(options: Options, layer: Layer, walkers: Walkers) -> tuple[Place, Motion]:
-    """The point of its own surface with which each pixel moves its boundary, and by how much."""
+def _follow_boundaries(
+    options: Options, layer: Layer, walkers: Walkers
+) -> tuple[Place, Motion, Tensor]:
+    """The point of its own surface with which each pixel moves its boundary, and by how much.
+
+    Last comes the part of that which is due to a silhouette.
+    """
     neighbours = _neighbours(walkers)
-    own, other = _walk(layer, walkers), _walk(layer, neighbours)
+    own, other = _walk(options, layer, walkers), _walk(options, layer, neighbours)
     start = _plane(layer, walkers, walkers.face).value
     other_start = _plane(layer, neighbours, neighbours.face).value
     alone = walkers.goal < 0
-    meeting = walks.meeting(start, own, other_start, other, alone)
+    meeting = walks.meeting(start, own, other_start, other, alone, options.planes)
     joins = meeting.joins | (own.face == walkers.goal) | (~alone & (other.face == walkers.face))
     counts = ~joins & options.silhouettes
     if layer.in_front is not None:
         in_front = (layer.in_front[w.view, w.row, w.column] for w in (walkers, neighbours))
         counts &= ~walks.is_peeled(start, *in_front)
-    share = torch.where(joins, 0.5 * options.surfaces, meeting.share * counts)
-    motion = walks.along_step(walkers.step, share.to(start.dtype))
+    outline = (meeting.share * counts).to(start.dtype)
+    motion = walks.along_step(walkers.step, outline.where(~joins, 0.5 * options.surfaces))
 
-    cuts = counts & (meeting.cuts | walks.is_clipped(own, options.near, options.far))
-    cut = cuts.nonzero()[:, 0]
-    at_cut, by_cut = _follow_cuts(options, layer, take(walkers, cut), take(own, cut))
-    return _put(own, cut, at_cut), _put(motion, cut, by_cut)
+    cut = (counts & meeting.cuts).nonzero()[:, 0]
+    at_cut, by_cut = _follow_cuts(options, layer, take(walkers, cut), meeting.is_clipped[cut])
+    return _put(own, cut, at_cut), _put(motion, cut, by_cut), outline
 
 
 def _follow_cuts(
-    options: Options, layer: Layer, walkers: Walkers, end: Place
+    options: Options, layer: Layer, walkers: Walkers, is_clipped: Tensor
 ) -> tuple[Place, Motion]:
     """Each walk is made again, as far as the face that passes behind the other surface."""
     neighbours, step = _neighbours(walkers), walkers.step
-
-    def cutter(face: Tensor) -> Varying:
-        plane = _plane(layer, neighbours, face)
-        return walks.cutting_plane(plane, end, step, options.near, options.far)
-
-    face = _walk(layer, walkers, cutter(neighbours.face)).face
-    floor = walks.one_step_on(_plane(layer, walkers, walkers.face), step)
-    other = cutter(_walk(layer, neighbours, floor).face)
+    own, other = _plane(layer, walkers, walkers.face), _plane(layer, neighbours, neighbours.face)
+    end = _walk(options, layer, walkers, walks.floor_of(other, step, is_clipped))
+    other_end = _walk(options, layer, neighbours, walks.floor_of(own, neighbours.step, is_clipped))
+    other = _plane(layer, neighbours, other_end.face)
+    other, face = walks.cutting_plane(other, step, is_clipped, end, options.planes), end.face
     a, b, c = _corners(layer.clip, layer.faces, walkers.view, face)
     triangle = facet(a, b, c, _pixel(layer, walkers))
     distance = walks.cut_distance(triangle.depth, other, step)
@@ -141,7 +148,7 @@ def _follow_cuts(
     return place, walks.cut_motion(triangle.depth, other, step)
 
 
-def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place:
+def _walk(options: Options, layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place:
     """Where each walk stops. It goes no further than the face that passes behind the `floor`."""
     corners = _corners(layer.clip, layer.faces, walkers.view, walkers.face)
     pixel = _pixel(layer, walkers)
@@ -151,10 +158,10 @@ def _walk(layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place
         partner, depth = _partner(layer, walkers.view, place), math.inf
         if floor is not None:
             depth = walks.along(take(floor, under_way), walkers.step, place.distance)
-        going = ((partner >= 0) & (place.face != walkers.goal) & (place.depth < depth)).nonzero()
+        may_go = (place.face != walkers.goal) & walks.is_between(place, options.planes)
+        going = ((partner >= 0) & may_go & (place.depth < depth)).nonzero()[:, 0]
         if len(going) == 0:
             break
-        going = going[:, 0]
         walkers, partner, under_way = take(walkers, going), partner[going], under_way[going]
         face, pixel = partner // 3, _pixel(layer, walkers)
         corners = _corners(layer.clip, layer.faces, walkers.view, face)

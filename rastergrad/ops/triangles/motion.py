@@ -22,6 +22,7 @@ from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles.boundary_motion import Layer, Options, pixel_motions
 from rastergrad.ops.triangles.partners import check_face_count, partner_corners
 from rastergrad.ops.triangles.visibility import checked_triangles
+from rastergrad.ops.triangles.walks import Planes
 
 
 @shortcut
@@ -50,7 +51,7 @@ def with_motion_gradients(
     its points come nearer. Values and upstream gradients that are not finite, as the logarithm of
     an empty background gives, add nothing here.
     """
-    options = Options(True, silhouettes, near, far, linear_depth or NO_DEPTH)
+    options = Options(True, silhouettes, Planes(near, far), linear_depth or NO_DEPTH)
     return _checked_call("with_motion_gradients", options, images, clip, faces, face, None)
 
 
@@ -71,7 +72,7 @@ def with_silhouette_gradients(
     `with_motion_gradients`. For a peeled layer, pass it blended over all that lies behind, and the
     z/w [B, H, W] of the layer before as `in_front`.
     """
-    options = Options(False, True, near, far, NO_DEPTH)
+    options = Options(False, True, Planes(near, far), NO_DEPTH)
     return _checked_call("with_silhouette_gradients", options, images, clip, faces, face, in_front)
 
 

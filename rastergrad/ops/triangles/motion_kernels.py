@@ -22,6 +22,7 @@ from rastergrad.ops.blocks.tiles import (
     neighbours,
     own_tile,
     stack4,
+    store_rows,
     tiles_over,
 )
 from rastergrad.ops.formulas import linear_depth as depth_formulas
@@ -48,7 +49,7 @@ from rastergrad.ops.triangles.corner_kernels import (
 )
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.partners_kernels import partner_corners
-from rastergrad.ops.triangles.walks import Motion
+from rastergrad.ops.triangles.walks import Motion, Place
 
 depths = for_triton(depth_formulas)
 
@@ -73,7 +74,7 @@ class Images(NamedTuple):
 class Queue(NamedTuple):
     entries: Pointer  # 4 × pixel + side
     count: Pointer
-    pulls: Pointer  # [B, H, W, 2] for the listed boundaries to the right and below
+    pulls: Pointer  # [B, H, W, 4] for each side of the pixels that are listed
 
 
 NO_IMAGE = Image(None, None, 0)
@@ -109,7 +110,7 @@ def clip_gradient(
     layer = Layer(indexed(clip, faces), partner_corners(clip, faces), face, in_front)
     boundaries = 4 * face.numel()
     entries = face.new_empty(boundaries, dtype=torch.uint32 if boundaries <= 2**32 else torch.int64)
-    pulls = clip.new_empty(*face.shape, 2)
+    pulls = clip.new_empty(*face.shape, 4)
     tiles, warps = tiles_over(face.shape), tiles_over(face.shape, warps=1)
     warps = warps._replace(programs=min(warps.programs, 32 * multiprocessors(clip.device)))
 
@@ -150,7 +151,7 @@ def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor)
         shares = _pixel_share(own, step), _pixel_share(other, step)
         here, there = own.index * image.channels, other.index * image.channels
         if image.channels <= 4:  # one by one, which keeps each pixel in its own lane
-            for k in tl.static_range(image.channels):
+            for k in range(image.channels):
                 total += _terms(
                     image, (here + k, there + k), (own.inside, other.inside), shares, alone
                 )
@@ -200,19 +201,15 @@ def _sum(a: Corner, b: Corner) -> Corner:
 
 
 @triton.jit
-def _pull_at(queue: Queue, own: Tile, other: Tile, step: Step) -> Pointer:
-    return queue.pulls + 2 * tl.minimum(own.index, other.index) + (step.y != 0).to(tl.int32)
-
-
-@triton.jit
-def _enqueue(queue: Queue, index: tl.tensor, sides: tl.tensor) -> None:
+def _enqueue(queue: Queue, index: tl.tensor, sides: tl.tensor, pulls: tl.tensor) -> None:
     """List the boundaries of the pixels `index` whose bits are set in `sides`."""
     counts = (sides & 1) + (sides >> 1 & 1) + (sides >> 2 & 1) + (sides >> 3)
     total = tl.sum(counts)
     if total > 0:
         at = tl.atomic_add(queue.count, total.to(tl.int64), sem="relaxed")
         at += tl.cumsum(counts) - counts
-        for side in tl.static_range(4):
+        store_rows(queue.pulls, index, pulls, sides != 0, 4)
+        for side in range(4):
             tl.store(queue.entries + at, 4 * index + side, sides >> side & 1 != 0)
             at += sides >> side & 1
 
@@ -227,8 +224,7 @@ def _near_boundaries(
         rows = corner_rows(layer.mesh, whole.view, face)
         tile, pixel = _only(whole, rows.valid), pixel_centre(whole)
         a, b, c = load_clip(layer.mesh, rows)
-        zero, queued = tl.zeros_like(a.x), tl.zeros_like(face)
-        triangle = walks.facet(a, b, c, pixel)
+        triangle, zero = walks.facet(a, b, c, pixel), tl.zeros_like(a.x)
         centre = walks.point_on_face(face, a, b, c, triangle, Step(zero, zero), zero)
         grad_a = Corner(zero, zero, zero, zero)
         grad_b, grad_c, moved = grad_a, grad_a, zero != 0
@@ -238,6 +234,7 @@ def _near_boundaries(
             deeper = Motion(zero, zero, depths.linear_depth_vjp(depth, *options.linear_depth, grad))
             grad_a, grad_b, grad_c = walks.place_vjp(centre, pixel, Step(zero, zero), deeper)
             moved = grad != 0
+        queued, pulls = tl.zeros_like(face), ()
         for side in tl.static_range(4):
             other, right, down = neighbours(tile, side)
             step = Step(right.to(tl.float32), down.to(tl.float32))
@@ -246,18 +243,42 @@ def _near_boundaries(
             partner = partner_corner(layer, tile.view, way_out, other.inside & (goal != face))
             joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
             pull = _pull(images, tile, other, step, goal < 0)
-            is_far = ~joins & (pull != 0)
-            queued |= tl.where(is_far, 1 << side, 0)
-            tl.store(_pull_at(queue, tile, other, step), pull * (step.x + step.y), is_far)
+            queued, pulls = queued | tl.where(other.inside & ~joins, 1 << side, 0), pulls + (pull,)  # noqa: RUF005
             if options.surfaces:
-                motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
                 place = walks.either(way_out.edge >= 0, way_out, centre)
+                motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
                 by_a, by_b, by_c = walks.place_vjp(place, pixel, step, motion)
                 grad_a, grad_b, grad_c = _sum(grad_a, by_a), _sum(grad_b, by_b), _sum(grad_c, by_c)
                 moved |= joins & (pull != 0)
-        _enqueue(queue, tile.index, queued)
+        # A silhouette also needs the pull on the pixel's other side.
+        queued &= tl.where((pulls[0] != 0) | (pulls[1] != 0), 3, 0) | tl.where(
+            (pulls[2] != 0) | (pulls[3] != 0), 12, 0
+        )
+        _enqueue(queue, tile.index, queued, stack4(*pulls))
         if options.surfaces and any_lane(moved):
             scatter_clip(grad_clip, only_where(rows, moved), grad_a, grad_b, grad_c)
+
+
+@triton.jit
+def _pixels_at(index: tl.tensor, exists: tl.tensor, height: tl.tensor, width: tl.tensor) -> Tile:
+    """The division is quick where `index` has 32 bits."""
+    line = index // width.to(index.dtype)
+    view = line // height.to(index.dtype)
+    row, column = (line - view * height).to(tl.int32), (index - line * width).to(tl.int32)
+    return Tile(view.to(tl.int64), row, column, index.to(tl.int64), exists, height, width)
+
+
+@triton.jit
+def _add_to_corners(
+    grad_clip: Pointer, layer: Layer, walkers: Walkers, place: Place, grad: Motion
+) -> None:
+    """The queue's order varies, so lanes that added up first would not be deterministic."""
+    moves = (grad.x != 0) | (grad.y != 0) | (grad.z != 0)
+    rows = corner_rows(layer.mesh, walkers.view, tl.where(moves, place.face, -1))
+    a, b, c = walks.place_vjp(place, walkers.pixel, walkers.step, grad)
+    scatter_rows(grad_clip, rows.a, stack4(*a), rows.valid, 4)
+    scatter_rows(grad_clip, rows.b, stack4(*b), rows.valid, 4)
+    scatter_rows(grad_clip, rows.c, stack4(*c), rows.valid, 4)
 
 
 @kernel
@@ -269,29 +290,28 @@ def _far_boundaries(
     while start < count:
         listed = start + lane < count
         entry = tl.load(queue.entries + start + lane, listed, other=0)
-        line, column = entry // 4 // warps.width.to(entry.dtype), entry // 4
-        view = line // warps.height.to(entry.dtype)
-        row, column = (
-            (line - view * warps.height).to(tl.int32),
-            (column - line * warps.width).to(tl.int32),
+        tile, side = (
+            _pixels_at(entry // 4, listed, warps.height, warps.width),
+            (entry % 4).to(tl.int32),
         )
-        index = (entry // 4).to(tl.int64)
-        tile = Tile(view.to(tl.int64), row, column, index, listed, warps.height, warps.width)
-        other, right, down = neighbours(tile, (entry % 4).to(tl.int32))
+        other, right, down = neighbours(tile, side)
         step = Step(right.to(tl.float32), down.to(tl.float32))
-        face, goal = (
-            load_face(layer.face, index, listed),
-            load_face(layer.face, other.index, listed),
-        )
-        pull = _load(_pull_at(queue, tile, other, step), listed) * (step.x + step.y)
-        walkers = Walkers(tile.view, index, pixel_centre(tile), face, goal, step)
-        place, motion = follow_boundaries(options, layer, walkers, other.index)
-        moves = listed & ((motion.x != 0) | (motion.y != 0) | (motion.z != 0))
+        face = load_face(layer.face, tile.index, listed)
+        goal = load_face(layer.face, other.index, listed)
+        walkers = Walkers(tile.view, tile.index, pixel_centre(tile), face, goal, step)
+        pull = _load(queue.pulls + 4 * tile.index + side, listed)
+        place, motion, outline = follow_boundaries(options, layer, walkers, other.index)
         grad = Motion(pull * motion.x, pull * motion.y, pull * motion.z)
-        a, b, c = walks.place_vjp(place, walkers.pixel, step, grad)
-        # The queue's order varies, so lanes that added up first would not be deterministic.
-        rows = corner_rows(layer.mesh, tile.view, tl.where(moves, place.face, -1))
-        scatter_rows(grad_clip, rows.a, stack4(*a), rows.valid, 4)
-        scatter_rows(grad_clip, rows.b, stack4(*b), rows.valid, 4)
-        scatter_rows(grad_clip, rows.c, stack4(*c), rows.valid, 4)
+        if any_lane(outline != 0):
+            # What the rim shows is extrapolated from the boundary on the pixel's other side.
+            inner, _, _ = neighbours(tile, side ^ 1)
+            is_rim = (outline != 0) & (load_face(layer.face, inner.index, inner.inside) >= 0)
+            rim = _load(queue.pulls + 4 * tile.index + (side ^ 1), is_rim)
+            rim *= outline * walks.rim_share(place.distance)
+            grad = Motion(grad.x + rim * step.x, grad.y + rim * step.y, grad.z)
+            a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, tile.view, face))
+            triangle = walks.facet(a, b, c, walkers.pixel)
+            centre = walks.point_on_face(face, a, b, c, triangle, step, 0.0)
+            _add_to_corners(grad_clip, layer, walkers, centre, walks.along_step(step, -rim))
+        _add_to_corners(grad_clip, layer, walkers, place, grad)
         start += tl.num_programs(0) * warps.pixels

@@ -19,6 +19,7 @@ from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, motion, rasterization, visibility
 from rastergrad.ops.triangles.partners import check_face_count
 from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
+from rastergrad.ops.triangles.walks import Planes
 
 
 class TexturedImage(NamedTuple):
@@ -51,7 +52,7 @@ class Options(NamedTuple):
     @property
     def motion(self) -> motion.Options:
         unit = self.linear_depth if self.linear_depth.scale else CLIP_DEPTH
-        return motion.Options(True, True, self.visibility.near, self.visibility.far, unit)
+        return motion.Options(True, True, Planes(self.visibility.near, self.visibility.far), unit)
 
 
 @shortcut

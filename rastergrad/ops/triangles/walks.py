@@ -16,12 +16,20 @@ from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.boundaries import Facet, Step, facet
 from rastergrad.ops.triangles.coverage import Corner
 
+INFINITY = float("inf")
 # A walk goes a little past the other centre, which the rasterizer may have put beyond an edge.
 REACH = 1 + 1 / 64
 # A walk ends after so many faces, since degenerate ones could lead it in a circle.
 MOST_FACES = 256
 # Surfaces that cut each other at a flatter angle, in radians or so, are taken to meet at this one.
 FLATTEST_CUT = 0.01
+
+
+class Planes(NamedTuple):
+    """The z/w between which the layer was rasterized."""
+
+    near: float
+    far: float
 
 
 class Place(NamedTuple):
@@ -49,15 +57,12 @@ class Meeting(NamedTuple):
 
     joins: Tensor  # they are one surface
     share: Tensor  # that the surface's silhouette has in the boundary's motion
-    cuts: Tensor
+    cuts: Tensor  # it passes behind the other surface, or is clipped
+    is_clipped: Tensor  # by the near or the far plane
 
 
 def along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
     return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
-
-
-def one_step_on(plane: Varying, step: Step) -> Varying:
-    return Varying(along(plane, step, 1.0), plane.dx, plane.dy)
 
 
 def point_on_face(
@@ -140,7 +145,7 @@ def _depth_on_walk(start: Tensor, end: Place, distance: Tensor) -> Tensor:
 
 
 def meeting(
-    own_start: Tensor, own: Place, other_start: Tensor, other: Place, alone: Tensor
+    own_start: Tensor, own: Place, other_start: Tensor, other: Place, alone: Tensor, planes: Planes
 ) -> Meeting:
     """From the depths at which the two pixels' walks start, and the places where they stop.
 
@@ -157,22 +162,31 @@ def meeting(
     joins = ~alone & (xp.abs(first_lead) <= rounding) & (xp.abs(last_lead) <= rounding)
 
     apart = alone | (end < begin)
-    hides = (own.edge >= 0) & (apart | (last_lead > 0))
+    in_front = apart | (last_lead > 0)
+    is_clipped = in_front & ~is_between(own, planes)
     is_hidden = ~alone & (other.edge >= 0) & (apart | (first_lead < 0))
-    share = xp.where(hides, xp.where(is_hidden, 0.5, 1.0), 0.0)
-    return Meeting(joins, share, ~apart & (first_lead >= 0) & (last_lead <= 0))
+    share = xp.where((own.edge >= 0) & in_front & ~is_clipped, xp.where(is_hidden, 0.5, 1.0), 0.0)
+    cuts = is_clipped | (~in_front & (first_lead >= 0))
+    return Meeting(joins, share, cuts, is_clipped)
 
 
-def is_clipped(end: Place, near: float, far: float) -> Tensor:
-    """Whether the surface goes on to the other pixel, but outside the z/w that is drawn."""
-    return (end.edge < 0) & ((end.depth < near) | (end.depth > far))
+def is_between(place: Place, planes: Planes) -> Tensor:
+    return (place.depth >= planes.near) & (place.depth <= planes.far)
 
 
-def cutting_plane(other: Varying, end: Place, step: Step, near: float, far: float) -> Varying:
-    """The z/w that cuts a walk: the near or far plane, or else `other`, given at the neighbour."""
-    clipped = is_clipped(end, near, far)
-    value = xp.where(clipped, xp.clamp(end.depth, near, far), along(other, step, -1.0))
-    return Varying(value, xp.where(clipped, 0.0, other.dx), xp.where(clipped, 0.0, other.dy))
+def floor_of(other: Varying, step: Step, is_clipped: Tensor) -> Varying:
+    """The z/w that a walk must pass to be cut, from the `other` surface's at the neighbour."""
+    return Varying(xp.where(is_clipped, INFINITY, along(other, step, -1.0)), other.dx, other.dy)
+
+
+def cutting_plane(
+    other: Varying, step: Step, is_clipped: Tensor, end: Place, planes: Planes
+) -> Varying:
+    """The z/w of the near or far plane that `end` lies beyond, or else of the `other` surface."""
+    value = xp.where(
+        is_clipped, xp.clamp(end.depth, planes.near, planes.far), along(other, step, -1.0)
+    )
+    return Varying(value, xp.where(is_clipped, 0.0, other.dx), xp.where(is_clipped, 0.0, other.dy))
 
 
 def cut_distance(own: Varying, other: Varying, step: Step) -> Tensor:
@@ -183,6 +197,15 @@ def cut_distance(own: Varying, other: Varying, step: Step) -> Tensor:
 def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) -> Tensor:
     """Whether the boundary is an earlier layer's, which puts the pixels' layers out of step."""
     return in_front_of_neighbour > 0.5 * (in_front + depth)
+
+
+def rim_share(distance: Tensor) -> Tensor:
+    """Half the change from a pixel to the silhouette at `distance`, per change from the pixel before.
+
+    Towards a contour, shading and motion both go as the square root of the distance from it. The
+    unseen change of shading moves at the mean speed of the pixel's point and the silhouette's.
+    """
+    return 0.5 * (distance + xp.sqrt(distance * (distance + 1)))
 
 
 def along_step(step: Step, share: Tensor) -> Motion:
