@@ -20,7 +20,7 @@ from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.triangles.boundary_motion import Layer, Options, pixel_motions
-from rastergrad.ops.triangles.partners import check_face_count, partner_corners
+from rastergrad.ops.triangles.topology import check_face_count, partner_corners
 from rastergrad.ops.triangles.visibility import checked_triangles
 from rastergrad.ops.triangles.walks import Planes
 

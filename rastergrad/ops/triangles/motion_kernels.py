@@ -48,7 +48,7 @@ from rastergrad.ops.triangles.corner_kernels import (
     scatter_clip,
 )
 from rastergrad.ops.triangles.coverage import Corner
-from rastergrad.ops.triangles.partners_kernels import partner_corners
+from rastergrad.ops.triangles.topology_kernels import partner_corners
 from rastergrad.ops.triangles.walks import Motion, Place
 
 depths = for_triton(depth_formulas)

@@ -17,7 +17,7 @@ from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
 from rastergrad.ops.triangles import interpolation, motion, rasterization, visibility
-from rastergrad.ops.triangles.partners import check_face_count
+from rastergrad.ops.triangles.topology import check_face_count
 from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
 from rastergrad.ops.triangles.walks import Planes
 

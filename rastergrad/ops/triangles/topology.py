@@ -4,23 +4,53 @@ import torch
 from torch import Tensor
 
 from rastergrad.ops import checks
+from rastergrad.ops.formulas.hashes import hashed
 from rastergrad.ops.runtime.definition import NoOptions
 from rastergrad.ops.runtime.op import Op
 
 MAX_FACES = 2**28  # the kernels' table has six slots for each
 
 
-def opposite_vertices(faces: Tensor) -> Tensor:  # [F, 3] -> [F, 3] int32
-    """For the edge opposite each corner, the far vertex of another face on it, or -1 if none.
+def check_face_count(where: str, faces: Tensor) -> None:
+    if faces.shape[-2] > MAX_FACES:
+        raise ValueError(f"{where}: faces must be at most {MAX_FACES}, got {faces.shape[-2]}")
 
-    Faces join where they share two indices. Of more than two on an edge, the first takes the last
-    and the others take the first. Nothing is read on the host.
+
+def opposite_vertices(faces: Tensor) -> Tensor:
+    """For the edge opposite each corner of `faces` [F, 3], the far vertex of another face on it.
+
+    The result is [F, 3] int32, and -1 at an open edge. Faces join where they share two indices. Of
+    more than two on an edge, the first takes the last and the others take the first. Nothing is
+    read on the host.
     """
-    where = "opposite_vertices"
-    checks.integer(where, "faces", faces, ("F", 3))
-    if faces.shape[0] > MAX_FACES:
-        raise ValueError(f"{where}: faces must be at most {MAX_FACES}, got {faces.shape[0]}")
+    checks.integer("opposite_vertices", "faces", faces, ("F", 3))
+    check_face_count("opposite_vertices", faces)
     return _opposite_vertices(NoOptions(), faces)[0]
+
+
+def partner_corners(clip: Tensor, faces: Tensor) -> Tensor:
+    """For the edge opposite each corner of `faces` [1 or B, F, 3], that of another face on it.
+
+    A corner's number is 3 × face + corner, and an open edge has -1. Vertices of `clip`
+    [1 or B, V, 4] are one if they coincide in all the views that share the faces. So a surface
+    stays whole where a file splits its vertices, and even as a triangle soup.
+    """
+    names = torch.arange(len(clip), device=clip.device)[:, None]
+    for coordinate in (clip.float() + 0.0).view(torch.int32).unbind(2):  # -0 becomes 0
+        names = hashed(names, coordinate)
+    if len(faces) == 1:
+        names = names.sum(0, keepdim=True)
+    names = names.expand(len(faces), -1).gather(1, faces.flatten(1).long()).view(faces.shape)
+    return _partners((names.roll(1, 2) + names.roll(-1, 2)).flatten(1)).view(faces.shape)
+
+
+def _partners(keys: Tensor) -> Tensor:
+    """In each row of `keys` [B, N], the first of equal keys finds the last; the rest find it."""
+    keys, place = keys.sort(stable=True)
+    first = place.gather(1, torch.searchsorted(keys, keys))
+    last = place.gather(1, torch.searchsorted(keys, keys, right=True) - 1)
+    partner = first.where(first != place, last).where(first != last, -1)
+    return partner.scatter(1, place, partner)
 
 
 def half_edges(faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,12 +78,8 @@ def _edge_keys(faces: Tensor) -> Tensor:
 
 
 def portable(options: NoOptions, faces: Tensor) -> tuple[Tensor]:
-    edge = unique_edges(faces)[1].flatten()
-    corner = torch.arange(len(edge), dtype=torch.int32, device=edge.device)
-    first = corner.scatter_reduce(0, edge, corner, "amin", include_self=False)[edge]
-    last = corner.scatter_reduce(0, edge, corner, "amax", include_self=False)[edge]
-    far = faces.flatten()[first.where(first != corner, last)]
-    return (far.int().where(first != last, -1).view(-1, 3),)
+    partner = _partners(_edge_keys(faces).view(1, faces.numel())).view(faces.shape)
+    return (faces.flatten()[partner].int().where(partner >= 0, -1),)
 
 
 _opposite_vertices = Op("opposite_vertices", NoOptions, portable, f"{__name__}_kernels")

@@ -1,62 +1,133 @@
 """How faces join, on CUDA: each corner enters the edge opposite it in a hash table."""
 
+from typing import NamedTuple
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.row_blocks import block_programs, own_rows
-from rastergrad.ops.blocks.tiles import any_lane
+from rastergrad.ops.blocks.row_blocks import block_programs, own_block
+from rastergrad.ops.blocks.tiles import any_lane, load_rows, unstack4
+from rastergrad.ops.formulas import hashes as hash_formulas
+from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import NoOptions, Tensors
-from rastergrad.ops.runtime.launch import Pointer, kernel
+from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel
+
+hashes = for_triton(hash_formulas)
 
 # Slots start as zeros, so the least corner of an edge is kept with its bits inverted.
 ALL_BITS = tl.constexpr(2**31 - 1)
 
 
+class Edges(NamedTuple):
+    faces: Pointer  # [B, F, 3]
+    corner_count: int
+    names: Pointer  # [1 or B, V] a hash of each vertex's position; None to go by its index
+    name_count: int
+    name_stride: int
+
+
+class Table(NamedTuple):
+    """Slots hold no keys, but a corner to find the key from, and so fit in the cache."""
+
+    corners: Pointer  # [B, slot_count]
+    slot_count: int
+    slots: Pointer  # [B, F, 3] where each corner's edge is
+
+
 def forward(options: NoOptions, faces: Tensor) -> Tensors:
     corners = faces.numel()
-    slots = 2 * corners + 1
-    # Each slot has an edge's two vertices, and its first and last corner.
-    table = faces.new_zeros(slots, 4, dtype=torch.int32)
-    result = faces.new_empty(faces.shape, dtype=torch.int32)
-    _enter_edges(block_programs(1, corners), result, table, faces, corners, slots)
-    _read_partners(block_programs(1, corners), result, table, faces, corners)
+    result = _partners(Edges(faces, corners, None, 0, 0), 1)
+    _vertices_at(block_programs(1, corners), result, faces, corners)
     return (result,)
 
 
-@kernel
-def _enter_edges(
-    slots: Pointer, table: Pointer, faces: Pointer, corners: tl.int32, slot_count: tl.int32
-) -> None:
-    corner, exists = own_rows(corners)
-    # A compare-and-swap takes no mask, so spare lanes enter the last edge once more.
-    corner = tl.minimum(corner, corners - 1)
-    face = faces + corner // 3 * 3
-    start, end = tl.load(face + (corner + 1) % 3), tl.load(face + (corner + 2) % 3)
-    low, high = tl.minimum(start, end).to(tl.int64), tl.maximum(start, end).to(tl.int64)
-    key = (low << 32 | high) + 1
-    slot = ((low * 0x3C6EF35F + high * 0x5851F42D) * 0x2545F491 >> 24 & ALL_BITS) % slot_count
-    keys, searching = table.to(tl.pointer_type(tl.int64)), corners > 0
-    while searching:
-        found = tl.atomic_cas(keys + 2 * slot, tl.zeros_like(key), key, sem="relaxed")
-        taken = (found != 0) & (found != key)
-        slot, searching = tl.where(slot + taken == slot_count, 0, slot + taken), any_lane(taken)
-    tl.atomic_max(table + 4 * slot + 2, corner.to(tl.int32) ^ ALL_BITS, sem="relaxed")
-    tl.atomic_max(table + 4 * slot + 3, corner.to(tl.int32), sem="relaxed")
-    tl.store(slots + corner, slot, exists)
+def partner_corners(clip: Tensor, faces: Tensor) -> Tensor:
+    (views, vertex_count, _), (batch, face_count, _) = clip.shape, faces.shape
+    names = faces.new_empty(min(views, batch), vertex_count, dtype=torch.int64)
+    programs = block_programs(names.shape[0], vertex_count)
+    _name_vertices(programs, names, clip, vertex_count, views if batch == 1 else 1)
+    return _partners(Edges(faces, 3 * face_count, names, vertex_count, batch_stride(names)), batch)
+
+
+def _partners(edges: Edges, batch: int) -> Tensor:
+    faces, corner_count, slot_count = edges.faces, edges.corner_count, 2 * edges.corner_count + 1
+    slots, partners = (faces.new_empty(faces.shape, dtype=torch.int32) for _ in range(2))
+    table = Table(faces.new_zeros(batch, slot_count, dtype=torch.int32), slot_count, slots)
+    _enter_edges(block_programs(batch, corner_count), partners, table, edges)
+    _pair_corners(block_programs(batch, corner_count), partners, table, corner_count)
+    return partners
 
 
 @kernel
-def _read_partners(
-    result: Pointer,  # holds each corner's slot at first
-    table: Pointer,
-    faces: Pointer,
-    corners: tl.int32,
-) -> None:
-    corner, exists = own_rows(corners)
-    slot = table + 4 * tl.load(result + corner, exists, other=0).to(tl.int64)
-    first, last = tl.load(slot + 2) ^ ALL_BITS, tl.load(slot + 3)
-    far = tl.load(
-        faces + tl.where(first != corner, first, last), exists & (first != last), other=-1
+def _name_vertices(names: Pointer, clip: Pointer, vertex_count: int, views_in_name: int) -> None:
+    block = own_block(vertex_count)
+    total = tl.zeros(block.row.shape, tl.int64)
+    for later in range(views_in_name):
+        view = block.view + later
+        position = unstack4(load_rows(clip, view * vertex_count + block.index, block.exists, 4))
+        name = tl.zeros_like(total) + view
+        for axis in tl.static_range(4):
+            coordinate = tl.where(position[axis] == 0, 0.0, position[axis])  # -0 becomes 0
+            name = hashes.hashed(name, coordinate.to(tl.int32, bitcast=True))
+        total += name
+    tl.store(names + block.row, total, block.exists)
+
+
+@triton.jit
+def _edge_name(edges: Edges, view: tl.tensor, corner: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    face = edges.faces + view * edges.corner_count + corner // 3 * 3
+    start = tl.load(face + (corner + 1) % 3, mask, other=-1)
+    end = tl.load(face + (corner + 2) % 3, mask, other=-1)
+    low, high = tl.minimum(start, end), tl.maximum(start, end)
+    if edges.names is None:
+        return hashes.hashed(low.to(tl.int64) << 32 | high, 0)
+    else:
+        names, known = (
+            edges.names + view * edges.name_stride,
+            (low >= 0) & (high < edges.name_count),
+        )
+        return tl.load(names + low, known, other=0) + tl.load(names + high, known, other=0)
+
+
+@kernel
+def _enter_edges(partners: Pointer, table: Table, edges: Edges) -> None:
+    block = own_block(edges.corner_count)
+    corner, searching = block.index, block.exists
+    name = _edge_name(edges, block.view, corner, searching)
+    slot = (name >> 16 & ALL_BITS).to(tl.int32) % table.slot_count
+    corners = table.corners + block.view * table.slot_count
+    # A compare-and-swap takes no mask, so idle lanes aim at memory that is overwritten below.
+    idle = (
+        table.slots + block.view * edges.corner_count + tl.minimum(corner, edges.corner_count - 1)
     )
-    tl.store(result + corner, far, exists)
+    while any_lane(searching):
+        at = tl.where(searching, corners + slot, idle)
+        found = tl.atomic_cas(at, tl.zeros_like(corner), corner ^ ALL_BITS, sem="relaxed")
+        taken = searching & (found != 0)
+        same = taken & (_edge_name(edges, block.view, found ^ ALL_BITS, taken) == name)
+        tl.atomic_max(at, corner ^ ALL_BITS, same & (corner < found ^ ALL_BITS), sem="relaxed")
+        searching = taken & ~same
+        slot = tl.where(slot + searching == table.slot_count, 0, slot + searching)
+    tl.debug_barrier()
+    tl.store(table.slots + block.row, slot, block.exists)
+    tl.store(partners + block.row, -1, block.exists)
+
+
+@kernel
+def _pair_corners(partners: Pointer, table: Table, corner_count: int) -> None:
+    block = own_block(corner_count)
+    slot = tl.load(table.slots + block.row, block.exists, other=0)
+    first = tl.load(table.corners + block.view * table.slot_count + slot) ^ ALL_BITS
+    later = block.exists & (first != block.index)
+    tl.store(partners + block.row, first, later)
+    tl.atomic_max(partners + block.view * corner_count + first, block.index, later, sem="relaxed")
+
+
+@kernel
+def _vertices_at(corners: Pointer, faces: Pointer, corner_count: int) -> None:
+    """Turns the numbers of `corners` into their vertices, in place."""
+    block = own_block(corner_count)
+    corner = tl.load(corners + block.row, block.exists, other=-1)
+    tl.store(corners + block.row, tl.load(faces + corner, corner >= 0, other=-1), block.exists)

@@ -200,7 +200,7 @@ def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) ->
 
 
 def rim_share(distance: Tensor) -> Tensor:
-    """Half the change from a pixel to the silhouette at `distance`, per change from the pixel before.
+    """Half the change from a pixel to the silhouette at `distance`, per that from the last pixel.
 
     Towards a contour, shading and motion both go as the square root of the distance from it. The
     unseen change of shading moves at the mean speed of the pixel's point and the silhouette's.

@@ -39,10 +39,10 @@ def test_equals_the_plain_ops(device):
         return ops.rasterize_textured(clip, faces, (8, 16), ops.mip_pyramid(texture), uv)[:2]
 
     def composed(clip, texture, uv):
-        fragments = ops.rasterize(clip, faces, (8, 16), derivatives=True)
+        fragments = ops.rasterize(clip.detach(), faces, (8, 16), derivatives=True)
         query = ops.interpolate_with_derivatives(uv, faces, fragments)
         color = ops.sample_texture(texture, *query, mask=fragments.mask)
-        return ops.with_silhouette_gradients(
+        return ops.with_motion_gradients(
             [color, fragments.mask[..., None].float()], clip, faces, fragments.face
         )
 

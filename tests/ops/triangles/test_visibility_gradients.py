@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_schedules_agree, quad, soup
+from harness import assert_schedules_agree, outputs_and_gradients, quad, relative_error, soup
 
 import rastergrad
 from rastergrad import ops
@@ -15,6 +15,11 @@ def flat_shaded(clip, faces, colors, size):
 def by_edge_gradients(clip, faces, colors, size):
     image, fragments = flat_shaded(clip, faces, colors, size)
     return ops.with_silhouette_gradients([image], clip, faces, fragments.face)[0]
+
+
+def by_motion_gradients(clip, faces, colors, size):
+    image, fragments = flat_shaded(clip.detach(), faces, colors, size)
+    return ops.with_motion_gradients([image], clip, faces, fragments.face)[0]
 
 
 def by_antialiasing(clip, faces, colors, size):
@@ -50,7 +55,7 @@ def two_triangles(back_depths):
     return clip * torch.tensor([1, 2, 1.5, 1, 1.2, 3])[:, None], torch.arange(6).view(2, 3), colors
 
 
-@pytest.mark.parametrize("render", [by_edge_gradients, by_antialiasing])
+@pytest.mark.parametrize("render", [by_motion_gradients, by_edge_gradients, by_antialiasing])
 @pytest.mark.parametrize("component", [0, 3])
 def test_an_occluding_triangle_matches_finite_differences(device, render, component):
     clip, faces, colors = two_triangles([0.5, 0.6, 0.7])
@@ -81,6 +86,59 @@ def test_split_vertices_and_triangles_under_a_pixel_match_finite_differences():
     assert_matches_finite_differences(
         by_edge_gradients, clip, faces, colors, motion, (96, 96), "cpu"
     )
+
+
+@pytest.mark.parametrize("render", [by_motion_gradients, by_edge_gradients])
+def test_neither_way_counts_a_smooth_colour_twice(render):
+    ball = rastergrad.sphere(2)
+    vertices = ball.vertices.detach()
+    clip, motion = F.pad(0.8 * vertices, (0, 1), value=1.0)[None], torch.zeros(1, len(vertices), 4)
+    motion[0, :, 0], motion[0, :, 1] = 1 + vertices[:, 2], vertices[:, 1]
+    colors = 0.5 + 0.5 * vertices * torch.tensor([1, -1, 0])
+    assert_matches_finite_differences(render, clip, ball.faces, colors, motion, (48, 48), "cpu")
+
+
+def balls_through_a_wall():
+    """Two views of tiny faces, with cuts, contours and parts beyond the near and far planes."""
+    ball, (wall, wall_faces, _) = rastergrad.sphere(2), quad(z=0.1, half=0.7)
+    centres = torch.tensor([[-0.3, 0.1, -0.2], [0.4, -0.2, 0.4]])[:, None]
+    balls = F.pad((0.55 * ball.vertices.detach() + centres).flatten(0, 1), (0, 1), value=1.0)
+    clip = torch.cat([balls, wall[0]]) @ (torch.eye(4) + 0.04 * torch.randn(2, 4, 4))
+    count = len(ball.vertices)
+    return clip, torch.cat([ball.faces, ball.faces + count, wall_faces + 2 * count])
+
+
+@pytest.mark.parametrize("faces_per_view", [False, True])
+def test_schedules_agree_on_long_walks(faces_per_view):
+    clip, faces = balls_through_a_wall()
+    faces = torch.stack([faces, faces.flip(0)]) if faces_per_view else faces
+    planes = {"near": -0.6, "far": 0.3}
+    face = ops.rasterize(clip, faces, (15, 17), **planes).face
+
+    def function(clip, *images):
+        return ops.with_motion_gradients(
+            images, clip, faces.to(clip.device), face.to(clip.device), **planes
+        )
+
+    channels = (6,) if faces_per_view else (1, 1, 1, 2)
+    images = [torch.rand(*face.shape, count) for count in channels]
+    assert_schedules_agree(function, clip, *images, tolerance=3e-4)
+
+
+def test_a_soup_has_the_gradient_of_the_welded_mesh():
+    clip, faces = balls_through_a_wall()
+    colors = torch.rand(clip.shape[1], 3)
+    corners, own_faces = faces.flatten(), torch.arange(faces.numel()).view(-1, 3)
+    welded, split = (
+        outputs_and_gradients(function, [clip])[1]
+        for function in (
+            lambda clip: by_motion_gradients(clip, faces, colors, (20, 20)),
+            lambda clip: by_motion_gradients(
+                clip[:, corners], own_faces, colors[corners], (20, 20)
+            ),
+        )
+    )
+    assert relative_error(split, welded) < 1e-5
 
 
 def test_images_pass_unchanged_and_shared_edges_pull_on_nothing(device):
