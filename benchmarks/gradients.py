@@ -125,24 +125,22 @@ def antialiased(scene: rg.Scene) -> Render:
     return with_antialias
 
 
-def errors(
-    render: Render, size: int = 96, supersample: int = 8, directions: int = 6
-) -> tuple[float, float]:
-    """Of shifts and of turns: along all six axes, or as many random `directions`."""
+def errors(render: Render, size: int = 96, supersample: int = 8) -> tuple[float, float]:
+    """Of shifts, and of turns."""
     y, x = torch.meshgrid(*[(torch.arange(size) + 0.5) * 2 / size - 1] * 2, indexing="ij")
     angle = math.pi * torch.arange(8)[:, None, None] / 8
     waves = (3 * (x * angle.cos() + y * angle.sin()) + 7 * torch.rand(8, 1, 1)).sin()
     weights = waves[..., None] * torch.randn(8, 1, 1, 3)
-    camera, axes = rg.Camera.look_at((0.3, 0.5, 4.0), size=(size, size)), torch.eye(6)
-    if directions < 6:
-        axes = torch.block_diag(*F.normalize(torch.randn(2, directions // 2, 3), dim=2))
+    camera = rg.Camera.look_at((0.3, 0.5, 4.0), size=(size, size))
 
     def measures(motion: Tensor, samples: int = 1) -> Tensor:
         return (render(motion, camera, samples) * weights).sum((1, 2, 3))
 
-    found = axes @ torch.autograd.functional.jacobian(measures, torch.zeros(6)).T
+    found = torch.autograd.functional.jacobian(measures, torch.zeros(6)).T
     with torch.no_grad():
-        changes = [measures(h, supersample) - measures(-h, supersample) for h in STEP * axes]
+        changes = [
+            measures(h, supersample) - measures(-h, supersample) for h in STEP * torch.eye(6)
+        ]
     wanted = torch.stack(changes) / (2 * STEP)
     shifts, turns = (found - wanted).chunk(2)
     return float(shifts.norm() / wanted.norm()), float(turns.norm() / wanted.norm())

@@ -30,7 +30,7 @@ def discs():
     return scene
 
 
-QUICK = {"size": 48, "supersample": 5, "directions": 2}
+QUICK = {"size": 64, "supersample": 5}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_single_vertices():
         scene.it.vertices = rest.index_add(0, torch.tensor([3, 7]), motion.view(2, 3))
         return scene.render(camera, supersample=supersample).color
 
-    assert max(errors(render, **{**QUICK, "size": 64})) < 0.05
+    assert max(errors(render, **QUICK)) < 0.05
 
 
 def test_a_spinning_ball_changes_nothing():
@@ -95,14 +95,12 @@ def test_a_spinning_ball_changes_nothing():
     assert motion.grad[3:].norm() < 0.005 * motion.grad[0]
 
 
-def every_image(name):
+def every_image(name, device="cpu"):
     """A function from a pose and a camera's position to all that is rendered, in one tensor."""
-    scene = SCENES[name]().requires_grad_(False)
+    scene = SCENES[name]().requires_grad_(False).to(device)
 
     def render(motion):
-        scene.to(motion.device).poses.it = rg.Pose(
-            F.pad(motion[:3], (1, 0), value=1.0), motion[3:6]
-        )
+        scene.poses.it = rg.Pose(F.pad(motion[:3], (1, 0), value=1.0), motion[3:6])
         image = scene.render(rg.Camera.look_at(motion[6:], size=(12, 12)))
         return torch.cat([image.color, image.alpha, image.depth[..., None]], -1)
 
@@ -147,6 +145,12 @@ def test_vmap_over_poses_and_cameras(name):
             assert relative_error(torch.vmap(derivative(loss))(motions.detach()), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["textured", "translucent"])
-def test_schedules_agree(name):
-    assert_schedules_agree(every_image(name), MOTION, tolerance=1e-3)
+@pytest.mark.parametrize("name", KINDS)
+def test_schedules_agree(name, cuda):
+    seed = torch.initial_seed()
+
+    def render(motion):
+        torch.manual_seed(seed)
+        return every_image(name, motion.device)(motion)
+
+    assert_schedules_agree(render, MOTION, tolerance=1e-3)
