@@ -182,7 +182,7 @@ def reference_cameras(
 def geometry_step(workload: str, device: str) -> Contest:
     """Ours starts from world space and a `Camera`; the peer is spared the projection."""
     case, upstream, peers = _step_inputs(workload, device, silhouettes=True)
-    cameras, clip_from_world = reference_cameras(len(case.clip), case.size, device)
+    cameras, _ = reference_cameras(len(case.clip), case.size, device)
     texture = rastergrad.Texture(case.texture, anisotropy=1)
     mesh = rastergrad.Mesh(case.vertices.requires_grad_(), case.faces, uv=case.uv, texture=texture)
     renderer = rastergrad.TextureRenderer()
@@ -191,11 +191,12 @@ def geometry_step(workload: str, device: str) -> Contest:
         color = renderer(mesh, cameras).color
         return color, *torch.autograd.grad(color, [case.texture, case.vertices], upstream)
 
-    def check(peer: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
-        # The peer blends across silhouettes, and so estimates their gradient in another way.
-        assert_alike(ours[0], theirs[0], 0.1)
-        assert_alike(ours[1], theirs[1], 0.1)
-        assert_alike(ours[2], (theirs[2] @ clip_from_world[..., :3]).sum(0), 0.5)
+    def check(peer: str, found: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+        assert_alike(found[0], theirs[0], 0.1)  # the peer blends across silhouettes
+        assert_alike(found[1], theirs[1], 0.1)
+        # Its rule for vertices is another, so they are checked against the portable code.
+        with ops.use_schedule("portable"):
+            assert_alike(found[2], ours()[2], 0.02)
 
     return Contest(ours, peers, check)
 

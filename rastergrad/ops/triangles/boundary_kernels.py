@@ -38,10 +38,26 @@ class Walkers(NamedTuple):
 
 
 @triton.jit
-def partner_corner(layer: Layer, view: tl.tensor, place: Place, mask: tl.tensor) -> tl.tensor:
-    """The corner of another face that lies opposite the edge of `place`; -1 for none."""
-    at = layer.partners + (view * layer.mesh.face_stride + place.face) * 3 + place.edge
-    return tl.load(at, mask & (place.edge >= 0), other=-1)
+def _partner(
+    layer: Layer, view: tl.tensor, face: tl.tensor, edge: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """The corner of another face that lies opposite an edge; -1 for none, and for the edge -1."""
+    at = layer.partners + (view * layer.mesh.face_stride + face) * 3 + edge
+    return tl.load(at, mask & (edge >= 0), other=-1)
+
+
+@triton.jit
+def is_close(layer: Layer, view: tl.tensor, way_out: Place, goal: tl.tensor) -> tl.tensor:
+    """Whether `goal` is the face of `way_out`, the next one, or one that adjoins that."""
+    close = goal == way_out.face
+    partner = _partner(layer, view, way_out.face, way_out.edge, (goal >= 0) & ~close)
+    next_face, goes_on = partner // 3, partner >= 0
+    close |= goes_on & (next_face == goal)
+    goes_on &= ~close
+    for turn in tl.static_range(1, 3):
+        beyond = _partner(layer, view, next_face, (partner + turn) % 3, goes_on)
+        close |= (beyond >= 0) & (beyond // 3 == goal)
+    return close
 
 
 @triton.jit
@@ -112,7 +128,7 @@ def _walk(
         going &= (face != goal) & walks.is_between(place, planes)
         if floor is not None:
             going &= place.depth < walks.along(floor, step, place.distance)
-        partner = partner_corner(layer, view, place, going)
+        partner = _partner(layer, view, place.face, place.edge, going)
         face, entry, faces = tl.where(partner >= 0, partner // 3, -1), partner % 3, faces + 1
     return place, first, last
 

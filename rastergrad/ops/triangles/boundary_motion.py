@@ -69,13 +69,15 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     centre = walks.point_on_face(face, a, b, c, triangle, stay, zero)
     deeper = _moved(corners, centre, pixel, stay, Motion(zero, zero, zero + 1))
 
-    # Most walks end in the pixel's own face or in the next one. These are [4, N].
+    # Most neighbours see the pixel's own face, the next one, or one that adjoins it. All is [4, N].
     way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, steps)
-    partner, place = (
-        _partner(layer, view, way_out),
-        walks.either(way_out.edge >= 0, way_out, centre),
-    )
-    joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
+    partner = _partner(layer, view, face, way_out.edge)
+    next_face = partner // 3
+    joins = goal == next_face
+    for turn in 1, 2:
+        joins |= goal == _partner(layer, view, next_face.clamp(min=0), (partner + turn) % 3) // 3
+    joins = (goal == face) | (joins & (next_face >= 0) & (goal >= 0))
+    place = walks.either(way_out.edge >= 0, way_out, centre)
     motion = walks.along_step(steps, 0.5 * options.surfaces * joins.to(clip.dtype))
     pushes = _moved(corners, place, pixel, steps, motion)
 
@@ -155,7 +157,7 @@ def _walk(options: Options, layer: Layer, walkers: Walkers, floor: Varying | Non
     last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step)[0]
     under_way = torch.arange(len(walkers.face), device=walkers.face.device)
     for _ in range(walks.MOST_FACES):
-        partner, depth = _partner(layer, walkers.view, place), math.inf
+        partner, depth = _partner(layer, walkers.view, place.face, place.edge), math.inf
         if floor is not None:
             depth = walks.along(take(floor, under_way), walkers.step, place.distance)
         may_go = (place.face != walkers.goal) & walks.is_between(place, options.planes)
@@ -194,10 +196,10 @@ def _plane(layer: Layer, walkers: Walkers, face: Tensor) -> Varying:
     return facet(a, b, c, _pixel(layer, walkers)).depth
 
 
-def _partner(layer: Layer, view: Tensor, place: Place) -> Tensor:
-    """The corner of another face that lies opposite the edge of `place`; -1 for none."""
-    row = place.face + view * layer.faces.shape[1] if len(layer.faces) > 1 else place.face
-    return layer.partners.take(3 * row + place.edge.clamp(min=0)).where(place.edge >= 0, -1)
+def _partner(layer: Layer, view: Tensor, face: Tensor, edge: Tensor) -> Tensor:
+    """The corner of another face that lies opposite an edge; -1 for none, and for the edge -1."""
+    row = face + view * layer.faces.shape[1] if len(layer.faces) > 1 else face
+    return layer.partners.take(3 * row + edge.clamp(min=0)).where(edge >= 0, -1)
 
 
 def _put(fields: Fields, index: Tensor, values: Fields) -> Fields:

@@ -1,7 +1,7 @@
 """The gradient of moving surfaces, on CUDA.
 
-One kernel goes over the pixels, and settles each boundary that lies in the pixel's own face or on
-its edge. It lists the rest, which are few and slow, so that a second kernel can fill its warps.
+One kernel goes over the pixels, and settles each boundary that lies within two edges of the pixel's
+face. It lists the rest, which are few and slow, so that a second kernel can fill its warps.
 """
 
 import math
@@ -28,13 +28,13 @@ from rastergrad.ops.blocks.tiles import (
 from rastergrad.ops.formulas import linear_depth as depth_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Backward, Tensors
-from rastergrad.ops.runtime.launch import Pointer, kernel, multiprocessors
+from rastergrad.ops.runtime.launch import Pointer, kernel, multiprocessors, register_limit
 from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.boundary_kernels import (
     Layer,
     Walkers,
     follow_boundaries,
-    partner_corner,
+    is_close,
     walks,
 )
 from rastergrad.ops.triangles.boundary_motion import Options
@@ -119,7 +119,7 @@ def clip_gradient(
             others = (*used[start:], NO_IMAGE, NO_IMAGE, NO_IMAGE)[:3]
             group = Images(NO_IMAGE if start else depth, *others)
             queue = Queue(entries, face.new_zeros(1, dtype=torch.int64), pulls)
-            _near_boundaries(tiles, grad_clip, queue, group, layer, options)
+            _near_boundaries(tiles, grad_clip, queue, group, layer, options, **register_limit(64))
             _far_boundaries(warps, grad_clip, queue, layer, options)
 
     return scatter_sums(launch, [clip])[0]
@@ -156,8 +156,8 @@ def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor)
                     image, (here + k, there + k), (own.inside, other.inside), shares, alone
                 )
         else:
-            for first in range(0, image.channels, 16):
-                k = first + tl.arange(0, 16)[None, :]
+            for first in range(0, image.channels, 4):
+                k = first + tl.arange(0, 4)[None, :]
                 offsets, mask = (
                     (here[:, None] + k, there[:, None] + k),
                     other.inside[:, None] & (k < image.channels),
@@ -240,8 +240,7 @@ def _near_boundaries(
             step = Step(right.to(tl.float32), down.to(tl.float32))
             goal = load_face(layer.face, other.index, other.inside)
             way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, step)
-            partner = partner_corner(layer, tile.view, way_out, other.inside & (goal != face))
-            joins = (goal == face) | ((partner >= 0) & (partner // 3 == goal))
+            joins = is_close(layer, tile.view, way_out, goal)
             pull = _pull(images, tile, other, step, goal < 0)
             queued, pulls = queued | tl.where(other.inside & ~joins, 1 << side, 0), pulls + (pull,)  # noqa: RUF005
             if options.surfaces:
