@@ -42,8 +42,13 @@ def _partner(
     layer: Layer, view: tl.tensor, face: tl.tensor, edge: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """The corner of another face that lies opposite an edge; -1 for none, and for the edge -1."""
-    at = layer.partners + (view * layer.mesh.face_stride + face) * 3 + edge
-    return tl.load(at, mask & (edge >= 0), other=-1)
+    partners = layer.partners + 3 * view * layer.mesh.face_stride
+    return tl.load(partners + (3 * face + edge), mask & (edge >= 0), other=-1)
+
+
+@triton.jit
+def _is_corner_of(corner: tl.tensor, face: tl.tensor) -> tl.tensor:
+    return (corner >= 0) & ((corner - 3 * face).to(tl.uint32) < 3)
 
 
 @triton.jit
@@ -51,12 +56,10 @@ def is_close(layer: Layer, view: tl.tensor, way_out: Place, goal: tl.tensor) -> 
     """Whether `goal` is the face of `way_out`, the next one, or one that adjoins that."""
     close = goal == way_out.face
     partner = _partner(layer, view, way_out.face, way_out.edge, (goal >= 0) & ~close)
-    next_face, goes_on = partner // 3, partner >= 0
-    close |= goes_on & (next_face == goal)
-    goes_on &= ~close
-    for turn in tl.static_range(1, 3):
-        beyond = _partner(layer, view, next_face, (partner + turn) % 3, goes_on)
-        close |= (beyond >= 0) & (beyond // 3 == goal)
+    close |= _is_corner_of(partner, goal)
+    next_face, goes_on = (partner.to(tl.uint32) // 3).to(tl.int32), (partner >= 0) & ~close
+    for edge in tl.static_range(3):
+        close |= _is_corner_of(_partner(layer, view, next_face, edge, goes_on), goal)
     return close
 
 

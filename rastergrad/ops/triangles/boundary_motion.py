@@ -71,11 +71,10 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
 
     # Most neighbours see the pixel's own face, the next one, or one that adjoins it. All is [4, N].
     way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, steps)
-    partner = _partner(layer, view, face, way_out.edge)
-    next_face = partner // 3
+    next_face = _partner(layer, view, face, way_out.edge) // 3
     joins = goal == next_face
-    for turn in 1, 2:
-        joins |= goal == _partner(layer, view, next_face.clamp(min=0), (partner + turn) % 3) // 3
+    for edge in torch.arange(3, device=face.device):
+        joins |= goal == _partner(layer, view, next_face.clamp(min=0), edge) // 3
     joins = (goal == face) | (joins & (next_face >= 0) & (goal >= 0))
     place = walks.either(way_out.edge >= 0, way_out, centre)
     motion = walks.along_step(steps, 0.5 * options.surfaces * joins.to(clip.dtype))

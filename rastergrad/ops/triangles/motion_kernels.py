@@ -136,58 +136,44 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pixel_share(tile: Tile, step: Step) -> tl.tensor:
+def _pixel_share(tile: Tile, side: tl.constexpr) -> tl.tensor:
     """Of a boundary's change: half, or all of it at the image's edge, where there is no other."""
-    place = tl.where(step.x != 0, tile.column, tile.row)
-    last = tl.where(step.x != 0, tile.width, tile.height) - 1
-    return tl.where((place == 0) | (place == last), 1.0, 0.5)
+    place, count = (tile.column, tile.width) if side < 2 else (tile.row, tile.height)
+    return tl.where((place == 0) | (place == count - 1), 1.0, 0.5)
 
 
 @triton.jit
-def _pull_of(image: Image, own: Tile, other: Tile, step: Step, alone: tl.tensor) -> tl.tensor:
-    """The loss's gradient, through one image, for a boundary that moves towards the other pixel."""
-    total = tl.zeros(alone.shape, tl.float32)
-    if image.grad is not None:
-        shares = _pixel_share(own, step), _pixel_share(other, step)
-        here, there = own.index * image.channels, other.index * image.channels
-        if image.channels <= 4:  # one by one, which keeps each pixel in its own lane
-            for k in range(image.channels):
-                total += _terms(
-                    image, (here + k, there + k), (own.inside, other.inside), shares, alone
-                )
-        else:
-            for first in range(0, image.channels, 4):
-                k = first + tl.arange(0, 4)[None, :]
-                offsets, mask = (
-                    (here[:, None] + k, there[:, None] + k),
-                    other.inside[:, None] & (k < image.channels),
-                )
-                columns = shares[0][:, None], shares[1][:, None]
-                total += tl.sum(_terms(image, offsets, (mask, mask), columns, alone), 1)
-    return total
-
-
-@triton.jit
-def _terms(
-    image: Image, offsets: tl.tuple, masks: tl.tuple, shares: tl.tuple, alone: tl.tensor
-) -> tl.tensor:
-    """Each tuple has the entry of the pixel, and that of its neighbour."""
+def _read(
+    image: Image, face: Pointer, tile: Tile, first: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The values and the upstream gradients [N, WIDTH] of the channels from `first` on."""
+    channel = first + tl.arange(0, WIDTH)[None, :]
+    offsets = tile.index[:, None] * image.channels + channel
+    mask = tile.inside[:, None] & (channel < image.channels)
     if image.pixels is None:
-        jump = alone.to(tl.float32)
+        values = (load_face(face, offsets, mask) >= 0).to(tl.float32)
     else:
-        jump = _load(image.pixels + offsets[0], masks[0]) - _load(
-            image.pixels + offsets[1], masks[1]
-        )
-    grad = shares[0] * _finite(_load(image.grad + offsets[0], masks[0]))
-    return _finite(jump) * (grad + shares[1] * _finite(_load(image.grad + offsets[1], masks[1])))
+        values = _load(image.pixels + offsets, mask)
+    return values, _finite(_load(image.grad + offsets, mask))
 
 
 @triton.jit
-def _pull(images: Images, own: Tile, other: Tile, step: Step, alone: tl.tensor) -> tl.tensor:
-    total = _pull_of(images.depth, own, other, step, alone)
-    total += _pull_of(images.first, own, other, step, alone)
-    total += _pull_of(images.second, own, other, step, alone)
-    return tl.where(other.inside, total + _pull_of(images.third, own, other, step, alone), 0.0)
+def _add_pulls(pulls: tl.tuple, image: Image, face: Pointer, tile: Tile) -> tl.tuple:
+    """A pull is the loss's gradient for a boundary that moves away from the pixel, on one side."""
+    if image.grad is not None:
+        width: tl.constexpr = 1 if image.channels <= 4 else 4
+        for first in range(0, image.channels, width):
+            values, grad = _read(image, face, tile, first, width)
+            sums = ()
+            for side in tl.static_range(4):
+                other, _, _ = neighbours(tile, side)
+                other_values, other_grad = _read(image, face, other, first, width)
+                shared = _pixel_share(tile, side)[:, None] * grad
+                shared += _pixel_share(other, side)[:, None] * other_grad
+                pull = tl.sum(_finite(values - other_values) * shared, 1)
+                sums += (pulls[side] + tl.where(other.inside, pull, 0.0),)
+            pulls = sums
+    return pulls
 
 
 @triton.jit
@@ -223,8 +209,13 @@ def _near_boundaries(
     if any_lane(face >= 0):
         rows = corner_rows(layer.mesh, whole.view, face)
         tile, pixel = _only(whole, rows.valid), pixel_centre(whole)
+        zero = tl.zeros_like(pixel.x)
+        pulls = _add_pulls((zero, zero, zero, zero), images.depth, layer.face, tile)
+        pulls = _add_pulls(pulls, images.first, layer.face, tile)
+        pulls = _add_pulls(pulls, images.second, layer.face, tile)
+        pulls = _add_pulls(pulls, images.third, layer.face, tile)
         a, b, c = load_clip(layer.mesh, rows)
-        triangle, zero = walks.facet(a, b, c, pixel), tl.zeros_like(a.x)
+        triangle = walks.facet(a, b, c, pixel)
         centre = walks.point_on_face(face, a, b, c, triangle, Step(zero, zero), zero)
         grad_a = Corner(zero, zero, zero, zero)
         grad_b, grad_c, moved = grad_a, grad_a, zero != 0
@@ -234,25 +225,22 @@ def _near_boundaries(
             deeper = Motion(zero, zero, depths.linear_depth_vjp(depth, *options.linear_depth, grad))
             grad_a, grad_b, grad_c = walks.place_vjp(centre, pixel, Step(zero, zero), deeper)
             moved = grad != 0
-        queued, pulls = tl.zeros_like(face), ()
+        queued = tl.zeros_like(face)
         for side in tl.static_range(4):
             other, right, down = neighbours(tile, side)
             step = Step(right.to(tl.float32), down.to(tl.float32))
             goal = load_face(layer.face, other.index, other.inside)
             way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, step)
             joins = is_close(layer, tile.view, way_out, goal)
-            pull = _pull(images, tile, other, step, goal < 0)
-            queued, pulls = queued | tl.where(other.inside & ~joins, 1 << side, 0), pulls + (pull,)  # noqa: RUF005
+            # A silhouette also needs the pull on the pixel's other side.
+            pull, is_pulled = pulls[side], (pulls[side] != 0) | (pulls[side ^ 1] != 0)
+            queued |= tl.where(other.inside & is_pulled & ~joins, 1 << side, 0)
             if options.surfaces:
                 place = walks.either(way_out.edge >= 0, way_out, centre)
                 motion = walks.along_step(step, tl.where(joins, 0.5 * pull, 0.0))
                 by_a, by_b, by_c = walks.place_vjp(place, pixel, step, motion)
                 grad_a, grad_b, grad_c = _sum(grad_a, by_a), _sum(grad_b, by_b), _sum(grad_c, by_c)
                 moved |= joins & (pull != 0)
-        # A silhouette also needs the pull on the pixel's other side.
-        queued &= tl.where((pulls[0] != 0) | (pulls[1] != 0), 3, 0) | tl.where(
-            (pulls[2] != 0) | (pulls[3] != 0), 12, 0
-        )
         _enqueue(queue, tile.index, queued, stack4(*pulls))
         if options.surfaces and any_lane(moved):
             scatter_clip(grad_clip, only_where(rows, moved), grad_a, grad_b, grad_c)
