@@ -51,7 +51,7 @@ def test_poses(name):
     ],
 )
 def test_other_images_shaders_and_layers(scene, image, options):
-    assert max(errors(posed_render(scene(), image, **options), **QUICK)) < 0.05
+    assert max(errors(posed_render(scene(), image, **options), size=64)) < 0.05
 
 
 def test_a_supersampled_render():

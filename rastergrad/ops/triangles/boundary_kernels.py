@@ -14,7 +14,7 @@ from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.boundary_motion import Options
 from rastergrad.ops.triangles.corner_kernels import Indexed, corner_rows, load_clip
-from rastergrad.ops.triangles.walks import Motion, Place, Planes
+from rastergrad.ops.triangles.walks import Boundary, Motion, Place, Planes
 
 walks = for_triton(walk_formulas)
 
@@ -64,85 +64,81 @@ def is_close(layer: Layer, view: tl.tensor, way_out: Place, goal: tl.tensor) -> 
 
 
 @triton.jit
-def follow_boundaries(
-    options: Options, layer: Layer, walkers: Walkers, other_index: tl.tensor
-) -> tuple[Place, Motion, tl.tensor]:
-    """The point of its own surface with which each pixel moves its boundary, and by how much.
-
-    Last comes the part of that which is due to a silhouette.
-    """
+def follow(options: Options, layer: Layer, walkers: Walkers, other_index: tl.tensor) -> Boundary:
     planes, step = options.planes, walkers.step
-    place, plane, _ = _walk(layer, planes, walkers, None)
-    joins, outline = place.face == walkers.goal, tl.zeros_like(place.depth)
+    own, plane, _ = _walk(layer, planes, walkers, None)
+    joins, zero = own.face == walkers.goal, tl.zeros_like(own.depth)
     surface_share: tl.constexpr = 0.5 if options.surfaces else 0.0
-    motion = walks.along_step(step, tl.where(joins, surface_share, 0.0))
+    motion, rim = walks.along_step(step, tl.where(joins, surface_share, 0.0)), zero
+    cut_place, cut_motion = own, Motion(zero, zero, zero)
     if any_lane(~joins):
         neighbours, alone = _neighbours(walkers, other_index), walkers.goal < 0
         other, other_plane, _ = _walk(layer, planes, neighbours, None)
-        meeting = walks.meeting(plane.value, place, other_plane.value, other, alone, planes)
+        meeting = walks.meeting(plane.value, own, other_plane.value, other, alone, planes)
         joins |= meeting.joins | (~alone & (other.face == walkers.face))
         counts = ~joins if options.silhouettes else tl.zeros_like(joins)
         if layer.in_front is not None:
             here = tl.load(layer.in_front + walkers.index, counts, other=0.0)
             there = tl.load(layer.in_front + other_index, counts, other=0.0)
             counts &= ~walks.is_peeled(plane.value, here, there)
-        outline = tl.where(counts, meeting.share, 0.0)
-        motion = walks.along_step(step, tl.where(joins, surface_share, outline))
+        share = tl.where(counts, meeting.share, 0.0)
+        motion = walks.along_step(step, tl.where(joins, surface_share, share))
+        rim = walks.rim_beside_silhouette(own.distance, share)
 
         cuts, is_clipped = counts & meeting.cuts, meeting.is_clipped
         if any_lane(cuts):
-            # Each walk is made again, as far as the face that passes behind the other surface.
-            end, _, _ = _walk(layer, planes, walkers, walks.floor_of(other_plane, step, is_clipped))
-            floor = walks.floor_of(plane, neighbours.step, is_clipped)
-            _, _, other_plane = _walk(layer, planes, neighbours, floor)
-            cutter = walks.cutting_plane(other_plane, step, is_clipped, end, planes)
-            a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, walkers.view, end.face))
-            triangle = walks.facet(a, b, c, walkers.pixel)
-            distance = walks.cut_distance(triangle.depth, cutter, step)
-            at_cut = walks.point_on_face(end.face, a, b, c, triangle, step, distance)
-            by_cut = walks.cut_motion(triangle.depth, cutter, step)
-            x, y = tl.where(cuts, by_cut.x, motion.x), tl.where(cuts, by_cut.y, motion.y)
-            place, motion = (
-                walks.either(cuts, at_cut, place),
-                Motion(x, y, tl.where(cuts, by_cut.z, 0.0)),
+            # Each walk is made again, as far as the plane of the other one's first face.
+            cutter = walks.cutting_plane(
+                walks.from_neighbour(other_plane, step), is_clipped, own, planes
             )
-    return place, motion, outline
+            at_cut, _, own_plane = _walk(layer, planes, walkers, cutter)
+            cutter = walks.from_neighbour(plane, neighbours.step)
+            other, _, cutter = _walk(layer, planes, neighbours, cutter)
+            cutter = walks.cutting_plane(
+                walks.from_neighbour(cutter, step), is_clipped, own, planes
+            )
+            own, cut_place = walks.either(cuts, at_cut, own), walks.turned_round(other)
+            motion = Motion(*_either(cuts, walks.cut_motion(own_plane, cutter, step), motion))
+            by_other = walks.cut_motion(cutter, own_plane, step)
+            cut_motion = Motion(*_either(cuts & ~is_clipped, by_other, cut_motion))
+            rim = tl.where(cuts, at_cut.distance, rim)
+    return Boundary(own, motion, rim, cut_place, cut_motion)
 
 
 @triton.jit
 def _walk(
-    layer: Layer, planes: Planes, walkers: Walkers, floor: Varying
+    layer: Layer, planes: Planes, walkers: Walkers, cutter: Varying
 ) -> tuple[Place, Varying, Varying]:
     """Where each walk stops, and the z/w of its first and its last face.
 
-    It goes no further than the face that passes behind the `floor`, if there is one.
+    It also stops where it meets the plane `cutter`, if there is one.
     """
     view, _, pixel, face, goal, step = walkers
     zero, entry, faces = tl.zeros_like(pixel.x), tl.zeros_like(face) - 1, 0
     place, first = Place(face, entry, zero, zero, zero, zero, zero), Varying(zero, zero, zero)
     last = first
-    while any_lane(face >= 0) & (faces <= walks.MOST_FACES):
+    while any_lane(face >= 0) & (faces < walks.MOST_FACES):
         a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, view, face))
-        ahead, plane = walks.cross_face(face, a, b, c, pixel, step)
+        if cutter is None:
+            ahead, plane = walks.cross_face(face, a, b, c, pixel, step)
+        else:
+            ahead, plane = walks.cut_face(face, a, b, c, pixel, step, cutter)
         going = (face >= 0) & ((entry < 0) | walks.goes_on(ahead, entry, a, b, c))
-        place, last = walks.either(going, ahead, place), _plane_where(going, plane, last)
+        place, last = walks.either(going, ahead, place), Varying(*_either(going, plane, last))
         if faces == 0:
             first = plane
         going &= (face != goal) & walks.is_between(place, planes)
-        if floor is not None:
-            going &= place.depth < walks.along(floor, step, place.distance)
         partner = _partner(layer, view, place.face, place.edge, going)
         face, entry, faces = tl.where(partner >= 0, partner // 3, -1), partner % 3, faces + 1
     return place, first, last
 
 
 @triton.jit
-def _plane_where(condition: tl.tensor, chosen: Varying, otherwise: Varying) -> Varying:
-    value, dx = (
-        tl.where(condition, chosen.value, otherwise.value),
-        tl.where(condition, chosen.dx, otherwise.dx),
-    )
-    return Varying(value, dx, tl.where(condition, chosen.dy, otherwise.dy))
+def _either(condition: tl.tensor, chosen: tl.tuple, otherwise: tl.tuple) -> tl.tuple:
+    """Of two tuples of three."""
+    first = tl.where(condition, chosen[0], otherwise[0])
+    second = tl.where(condition, chosen[1], otherwise[1])
+    return first, second, tl.where(condition, chosen[2], otherwise[2])
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """How the boundaries around each pixel move with the vertices: the portable code of `walks`."""
 
-import math
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +14,7 @@ from rastergrad.ops.triangles.boundaries import Step, facet
 from rastergrad.ops.triangles.coverage import Corner
 from rastergrad.ops.triangles.rasterization import gather_corners
 from rastergrad.ops.triangles.visibility import corner_rows
-from rastergrad.ops.triangles.walks import Motion, Place, Planes
-
-Fields = TypeVar("Fields", Place, Motion)
+from rastergrad.ops.triangles.walks import Boundary, Motion, Place, Planes
 
 
 class Options(NamedTuple):
@@ -60,40 +57,52 @@ def pixel_motions(options: Options, layer: Layer, index: Tensor, clip: Tensor) -
     # Past the image's edge a pixel finds its own face, and so needs no walk.
     beside = (row + down).clamp(0, height - 1), (column + right).clamp(0, width - 1)
     goal = layer.face[view, *beside].long()
-    pixel = barycentric.pixel_at(row, column, height, width, clip)
+
+    pixel, zero = barycentric.pixel_at(row, column, height, width, clip), clip.new_zeros(len(index))
     corners = _corners(clip, layer.faces, view, face)
     a, b, c = (Corner(*(part.detach() for part in corner)) for corner in corners)
-    zero = clip.new_zeros(len(index))
-    stay = Step(zero, zero)
-    triangle = facet(a, b, c, pixel)
+    triangle, stay = facet(a, b, c, pixel), Step(zero, zero)
     centre = walks.point_on_face(face, a, b, c, triangle, stay, zero)
     deeper = _moved(corners, centre, pixel, stay, Motion(zero, zero, zero + 1))
 
-    # Most neighbours see the pixel's own face, the next one, or one that adjoins it. All is [4, N].
+    # Most boundaries lie close by, within one surface. All of this is [4, N].
     way_out = walks.exit_from_face(face, a, b, c, triangle, pixel, steps)
-    next_face = _partner(layer, view, face, way_out.edge) // 3
-    joins = goal == next_face
-    for edge in torch.arange(3, device=face.device):
-        joins |= goal == _partner(layer, view, next_face.clamp(min=0), edge) // 3
-    joins = (goal == face) | (joins & (next_face >= 0) & (goal >= 0))
-    place = walks.either(way_out.edge >= 0, way_out, centre)
-    motion = walks.along_step(steps, 0.5 * options.surfaces * joins.to(clip.dtype))
-    pushes = _moved(corners, place, pixel, steps, motion)
+    is_close = _is_close(layer, view, way_out, goal)
+    motion = walks.along_step(steps, 0.5 * options.surfaces * is_close.to(clip.dtype))
+    pushes = _moved(corners, walks.either(way_out.edge >= 0, way_out, centre), pixel, steps, motion)
 
-    side, own = (~joins).nonzero().unbind(1)
+    side, own = (~is_close).nonzero().unbind(1)
     step = Step(steps.x[side, 0], steps.y[side, 0])
     walkers = Walkers(view[own], row[own], column[own], face[own], goal[side, own], step)
-    place, motion, outline = _follow_boundaries(options, layer, walkers)
-    pixel, moving = _pixel(layer, walkers), _corners(clip, layer.faces, walkers.view, place.face)
-    pushes = pushes.index_put((side, own), _moved(moving, place, pixel, step, motion))
+    has_inner = goal[side ^ 1, own] >= 0
+    push, inner_push = _far_pushes(options, layer, walkers, take(centre, own), clip)
+    pushes = pushes.index_put((side, own), push)
+    pushes = pushes.index_put((side ^ 1, own), inner_push * has_inner, accumulate=True)
+    return torch.cat([pushes, deeper[None]]).T
 
-    # What the rim shows is extrapolated from the boundary on the pixel's other side.
-    rim = walks.along_step(
-        step, outline * walks.rim_share(place.distance) * (goal[side ^ 1, own] >= 0)
-    )
-    slide = _moved(moving, place, pixel, step, rim)
-    slide -= _moved([take(each, own) for each in corners], take(centre, own), pixel, step, rim)
-    return torch.cat([pushes.index_put((side ^ 1, own), slide, accumulate=True), deeper[None]]).T
+
+def _is_close(layer: Layer, view: Tensor, way_out: Place, goal: Tensor) -> Tensor:
+    """Whether `goal` is the face of `way_out`, the next one, or one that adjoins that."""
+    next_face = _partner(layer, view, way_out.face, way_out.edge) // 3
+    adjoins = goal == next_face
+    for edge in torch.arange(3, device=goal.device):
+        adjoins |= goal == _partner(layer, view, next_face.clamp(min=0), edge) // 3
+    return (goal == way_out.face) | (adjoins & (next_face >= 0) & (goal >= 0))
+
+
+def _far_pushes(
+    options: Options, layer: Layer, walkers: Walkers, centre: Place, clip: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The push on each walker's boundary; and what its rim adds to that on its other side."""
+    boundary, pixel, step = _follow(options, layer, walkers), _pixel(layer, walkers), walkers.step
+
+    def moved(place: Place, motion: Motion) -> Tensor:
+        corners = _corners(clip, layer.faces, walkers.view, place.face)
+        return _moved(corners, place, pixel, step, motion)
+
+    push = moved(boundary.place, boundary.motion)
+    surface = moved(centre, walks.along_step(step, torch.ones_like(step.x)))
+    return push, boundary.rim * (push + moved(boundary.cut_place, boundary.cut_motion) - surface)
 
 
 def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion: Motion) -> Tensor:
@@ -106,70 +115,73 @@ def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion
     return sum(terms[1:], terms[0])
 
 
-def _follow_boundaries(
-    options: Options, layer: Layer, walkers: Walkers
-) -> tuple[Place, Motion, Tensor]:
-    """The point of its own surface with which each pixel moves its boundary, and by how much.
-
-    Last comes the part of that which is due to a silhouette.
-    """
-    neighbours = _neighbours(walkers)
+def _follow(options: Options, layer: Layer, walkers: Walkers) -> Boundary:
+    neighbours, alone = _neighbours(walkers), walkers.goal < 0
     own, other = _walk(options, layer, walkers), _walk(options, layer, neighbours)
     start = _plane(layer, walkers, walkers.face).value
     other_start = _plane(layer, neighbours, neighbours.face).value
-    alone = walkers.goal < 0
     meeting = walks.meeting(start, own, other_start, other, alone, options.planes)
     joins = meeting.joins | (own.face == walkers.goal) | (~alone & (other.face == walkers.face))
     counts = ~joins & options.silhouettes
     if layer.in_front is not None:
         in_front = (layer.in_front[w.view, w.row, w.column] for w in (walkers, neighbours))
         counts &= ~walks.is_peeled(start, *in_front)
-    outline = (meeting.share * counts).to(start.dtype)
-    motion = walks.along_step(walkers.step, outline.where(~joins, 0.5 * options.surfaces))
+    share = (meeting.share * counts).to(start.dtype)
+    motion = walks.along_step(walkers.step, share.where(~joins, 0.5 * options.surfaces))
+    rim = walks.rim_beside_silhouette(own.distance, share)
+    uncut = Boundary(own, motion, rim, own, walks.scaled(motion, 0.0))
 
     cut = (counts & meeting.cuts).nonzero()[:, 0]
-    at_cut, by_cut = _follow_cuts(options, layer, take(walkers, cut), meeting.is_clipped[cut])
-    return _put(own, cut, at_cut), _put(motion, cut, by_cut), outline
+    cuts = _follow_cuts(options, layer, take(walkers, cut), take(own, cut), meeting.is_clipped[cut])
+    return _put(uncut, cut, cuts)
 
 
 def _follow_cuts(
-    options: Options, layer: Layer, walkers: Walkers, is_clipped: Tensor
-) -> tuple[Place, Motion]:
-    """Each walk is made again, as far as the face that passes behind the other surface."""
+    options: Options, layer: Layer, walkers: Walkers, end: Place, is_clipped: Tensor
+) -> Boundary:
+    """Each walk is made again, as far as the plane of the other one's first face."""
     neighbours, step = _neighbours(walkers), walkers.step
-    own, other = _plane(layer, walkers, walkers.face), _plane(layer, neighbours, neighbours.face)
-    end = _walk(options, layer, walkers, walks.floor_of(other, step, is_clipped))
-    other_end = _walk(options, layer, neighbours, walks.floor_of(own, neighbours.step, is_clipped))
-    other = _plane(layer, neighbours, other_end.face)
-    other, face = walks.cutting_plane(other, step, is_clipped, end, options.planes), end.face
-    a, b, c = _corners(layer.clip, layer.faces, walkers.view, face)
-    triangle = facet(a, b, c, _pixel(layer, walkers))
-    distance = walks.cut_distance(triangle.depth, other, step)
-    place = walks.point_on_face(face, a, b, c, triangle, step, distance)
-    return place, walks.cut_motion(triangle.depth, other, step)
+
+    def cutter(face: Tensor) -> Varying:
+        plane = walks.from_neighbour(_plane(layer, neighbours, face), step)
+        return walks.cutting_plane(plane, is_clipped, end, options.planes)
+
+    first_plane = walks.from_neighbour(_plane(layer, walkers, walkers.face), neighbours.step)
+    own = _walk(options, layer, walkers, cutter(neighbours.face))
+    other = _walk(options, layer, neighbours, first_plane)
+    own_plane, other_plane = _plane(layer, walkers, own.face), cutter(other.face)
+    motion = walks.cut_motion(own_plane, other_plane, step)
+    cut_motion = walks.scaled(walks.cut_motion(other_plane, own_plane, step), ~is_clipped)
+    return Boundary(own, motion, own.distance, walks.turned_round(other), cut_motion)
 
 
-def _walk(options: Options, layer: Layer, walkers: Walkers, floor: Varying | None = None) -> Place:
-    """Where each walk stops. It goes no further than the face that passes behind the `floor`."""
-    corners = _corners(layer.clip, layer.faces, walkers.view, walkers.face)
-    pixel = _pixel(layer, walkers)
-    last = place = walks.cross_face(walkers.face, *corners, pixel, walkers.step)[0]
-    under_way = torch.arange(len(walkers.face), device=walkers.face.device)
+def _walk(options: Options, layer: Layer, walkers: Walkers, cutter: Varying | None = None) -> Place:
+    """Where each walk stops. It also does where it meets the plane `cutter`."""
+    face, under_way = walkers.face, torch.arange(len(walkers.face), device=walkers.face.device)
+    last, entry = None, face
     for _ in range(walks.MOST_FACES):
-        partner, depth = _partner(layer, walkers.view, place.face, place.edge), math.inf
-        if floor is not None:
-            depth = walks.along(take(floor, under_way), walkers.step, place.distance)
-        may_go = (place.face != walkers.goal) & walks.is_between(place, options.planes)
-        going = ((partner >= 0) & may_go & (place.depth < depth)).nonzero()[:, 0]
-        if len(going) == 0:
+        (a, b, c), pixel = (
+            _corners(layer.clip, layer.faces, walkers.view, face),
+            _pixel(layer, walkers),
+        )
+        if cutter is None:
+            place, _ = walks.cross_face(face, a, b, c, pixel, walkers.step)
+        else:
+            place, _ = walks.cut_face(face, a, b, c, pixel, walkers.step, take(cutter, under_way))
+        going = (face != walkers.goal) & walks.is_between(place, options.planes)
+        if last is None:
+            last = place
+        else:
+            entered = walks.goes_on(place, entry % 3, a, b, c)
+            last = _put(last, under_way, walks.either(entered, place, take(last, under_way)))
+            going &= entered
+        entry = _partner(layer, walkers.view, face, place.edge)
+        kept = (going & (entry >= 0)).nonzero()[:, 0]
+        if len(kept) == 0:
             break
-        walkers, partner, under_way = take(walkers, going), partner[going], under_way[going]
-        face, pixel = partner // 3, _pixel(layer, walkers)
-        corners = _corners(layer.clip, layer.faces, walkers.view, face)
-        ahead = walks.cross_face(face, *corners, pixel, walkers.step)[0]
-        goes_on = walks.goes_on(ahead, partner % 3, *corners)
-        last = _put(last, under_way, walks.either(goes_on, ahead, take(place, going)))
-        place = ahead._replace(edge=ahead.edge.where(goes_on, -1))
+        walkers, entry, under_way = take(walkers, kept), entry[kept], under_way[kept]
+        face = entry // 3
+    assert last is not None
     return last
 
 
@@ -201,5 +213,8 @@ def _partner(layer: Layer, view: Tensor, face: Tensor, edge: Tensor) -> Tensor:
     return layer.partners.take(3 * row + edge.clamp(min=0)).where(edge >= 0, -1)
 
 
-def _put(fields: Fields, index: Tensor, values: Fields) -> Fields:
-    return type(fields)(*(a.index_put((index,), b) for a, b in zip(fields, values, strict=True)))
+def _put(fields: Any, index: Tensor, values: Any) -> Any:
+    """A tensor or a named tuple of them, which may be nested, with its rows `index` replaced."""
+    if isinstance(fields, Tensor):
+        return fields.index_put((index,), values)
+    return type(fields)(*(_put(a, index, b) for a, b in zip(fields, values, strict=True)))

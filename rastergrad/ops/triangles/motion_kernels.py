@@ -33,7 +33,7 @@ from rastergrad.ops.triangles.boundaries import Step
 from rastergrad.ops.triangles.boundary_kernels import (
     Layer,
     Walkers,
-    follow_boundaries,
+    follow,
     is_close,
     walks,
 )
@@ -287,18 +287,19 @@ def _far_boundaries(
         goal = load_face(layer.face, other.index, listed)
         walkers = Walkers(tile.view, tile.index, pixel_centre(tile), face, goal, step)
         pull = _load(queue.pulls + 4 * tile.index + side, listed)
-        place, motion, outline = follow_boundaries(options, layer, walkers, other.index)
-        grad = Motion(pull * motion.x, pull * motion.y, pull * motion.z)
-        if any_lane(outline != 0):
-            # What the rim shows is extrapolated from the boundary on the pixel's other side.
+        boundary = follow(options, layer, walkers, other.index)
+        if any_lane(boundary.rim != 0):
             inner, _, _ = neighbours(tile, side ^ 1)
-            is_rim = (outline != 0) & (load_face(layer.face, inner.index, inner.inside) >= 0)
-            rim = _load(queue.pulls + 4 * tile.index + (side ^ 1), is_rim)
-            rim *= outline * walks.rim_share(place.distance)
-            grad = Motion(grad.x + rim * step.x, grad.y + rim * step.y, grad.z)
+            has_inner = load_face(layer.face, inner.index, inner.inside) >= 0
+            rim = boundary.rim * _load(queue.pulls + 4 * tile.index + (side ^ 1), has_inner)
+            pull += rim
             a, b, c = load_clip(layer.mesh, corner_rows(layer.mesh, tile.view, face))
             triangle = walks.facet(a, b, c, walkers.pixel)
             centre = walks.point_on_face(face, a, b, c, triangle, step, 0.0)
             _add_to_corners(grad_clip, layer, walkers, centre, walks.along_step(step, -rim))
-        _add_to_corners(grad_clip, layer, walkers, place, grad)
+            by_cut = walks.scaled(boundary.cut_motion, rim)
+            _add_to_corners(grad_clip, layer, walkers, boundary.cut_place, by_cut)
+        _add_to_corners(
+            grad_clip, layer, walkers, boundary.place, walks.scaled(boundary.motion, pull)
+        )
         start += tl.num_programs(0) * warps.pixels

@@ -52,6 +52,18 @@ class Motion(NamedTuple):
     z: Tensor
 
 
+class Boundary(NamedTuple):
+    """What a boundary moves with. Its pixel answers for its own surface's part in that."""
+
+    place: Place
+    motion: Motion
+    # The pixel's value changes up to the boundary by this times its change from the pixel before.
+    # That part moves with the surface, and not with the boundary.
+    rim: Tensor
+    cut_place: Place  # of the other surface, if that cuts this one
+    cut_motion: Motion
+
+
 class Meeting(NamedTuple):
     """How the pixel's surface meets its neighbour's."""
 
@@ -174,24 +186,34 @@ def is_between(place: Place, planes: Planes) -> Tensor:
     return (place.depth >= planes.near) & (place.depth <= planes.far)
 
 
-def floor_of(other: Varying, step: Step, is_clipped: Tensor) -> Varying:
-    """The z/w that a walk must pass to be cut, from the `other` surface's at the neighbour."""
-    return Varying(xp.where(is_clipped, INFINITY, along(other, step, -1.0)), other.dx, other.dy)
+def from_neighbour(plane: Varying, step: Step) -> Varying:
+    """A plane of z/w that is given at the pixel one `step` away."""
+    return Varying(along(plane, step, -1.0), plane.dx, plane.dy)
 
 
-def cutting_plane(
-    other: Varying, step: Step, is_clipped: Tensor, end: Place, planes: Planes
-) -> Varying:
+def cutting_plane(other: Varying, is_clipped: Tensor, end: Place, planes: Planes) -> Varying:
     """The z/w of the near or far plane that `end` lies beyond, or else of the `other` surface."""
-    value = xp.where(
-        is_clipped, xp.clamp(end.depth, planes.near, planes.far), along(other, step, -1.0)
-    )
+    value = xp.where(is_clipped, xp.clamp(end.depth, planes.near, planes.far), other.value)
     return Varying(value, xp.where(is_clipped, 0.0, other.dx), xp.where(is_clipped, 0.0, other.dy))
 
 
-def cut_distance(own: Varying, other: Varying, step: Step) -> Tensor:
-    closing = (own.dx - other.dx) * step.x + (own.dy - other.dy) * step.y
-    return xp.clamp((other.value - own.value) * safe_inverse(closing), 0.0, 1.0)
+def cut_face(
+    face: Tensor, a: Corner, b: Corner, c: Corner, pixel: Pixel, step: Step, cutter: Varying
+) -> tuple[Place, Varying]:
+    """`cross_face` for a walk that also ends where it meets the plane `cutter`."""
+    triangle = facet(a, b, c, pixel)
+    way_out, own = exit_from_face(face, a, b, c, triangle, pixel, step), triangle.depth
+    closing = (own.dx - cutter.dx) * step.x + (own.dy - cutter.dy) * step.y
+    distance = (cutter.value - own.value) * safe_inverse(closing)
+    leaves = (way_out.edge >= 0) & ((distance < 0) | (distance > way_out.distance))
+    end = point_on_face(face, a, b, c, triangle, step, xp.clamp(distance, 0.0, 1.0))
+    return either(leaves, way_out, end), own
+
+
+def turned_round(place: Place) -> Place:
+    """A place of the neighbour's walk, as one of the pixel's."""
+    face, edge, distance, depth, weight_a, weight_b, weight_c = place
+    return Place(face, edge, 1 - distance, depth, weight_a, weight_b, weight_c)
 
 
 def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) -> Tensor:
@@ -199,13 +221,16 @@ def is_peeled(depth: Tensor, in_front: Tensor, in_front_of_neighbour: Tensor) ->
     return in_front_of_neighbour > 0.5 * (in_front + depth)
 
 
-def rim_share(distance: Tensor) -> Tensor:
-    """Half the change from a pixel to the silhouette at `distance`, per that from the last pixel.
+def rim_beside_silhouette(distance: Tensor, share: Tensor) -> Tensor:
+    """`Boundary.rim`. Towards a contour, shading and motion go as the root of the distance from it.
 
-    Towards a contour, shading and motion both go as the square root of the distance from it. The
-    unseen change of shading moves at the mean speed of the pixel's point and the silhouette's.
+    Half of that change of shading moves with the pixel's point, and half with the silhouette.
     """
-    return 0.5 * (distance + xp.sqrt(distance * (distance + 1)))
+    return xp.where(share == 1, 0.5 * (distance + xp.sqrt(distance * (distance + 1))), 0.0)
+
+
+def scaled(motion: Motion, factor: Tensor) -> Motion:
+    return Motion(motion.x * factor, motion.y * factor, motion.z * factor)
 
 
 def along_step(step: Step, share: Tensor) -> Motion:
