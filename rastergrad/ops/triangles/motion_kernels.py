@@ -119,8 +119,8 @@ def clip_gradient(
             others = (*used[start:], NO_IMAGE, NO_IMAGE, NO_IMAGE)[:3]
             group = Images(NO_IMAGE if start else depth, *others)
             queue = Queue(entries, face.new_zeros(1, dtype=torch.int64), pulls)
-            _near_boundaries(tiles, grad_clip, queue, group, layer, options, **register_limit(64))
-            _far_boundaries(warps, grad_clip, queue, layer, options)
+            _near_boundaries(tiles, grad_clip, queue, group, layer, options, **register_limit(72))
+            _far_boundaries(warps, grad_clip, queue, layer, options, **register_limit(80))
 
     return scatter_sums(launch, [clip])[0]
 
