@@ -133,7 +133,7 @@ def _follow(options: Options, layer: Layer, walkers: Walkers) -> Boundary:
 
     cut = (counts & meeting.cuts).nonzero()[:, 0]
     cuts = _follow_cuts(options, layer, take(walkers, cut), take(own, cut), meeting.is_clipped[cut])
-    return _put(uncut, cut, cuts)
+    return Boundary(*_put(uncut, cut, cuts))
 
 
 def _follow_cuts(

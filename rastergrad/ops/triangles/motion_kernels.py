@@ -164,7 +164,7 @@ def _add_pulls(pulls: tl.tuple, image: Image, face: Pointer, tile: Tile) -> tl.t
         width: tl.constexpr = 1 if image.channels <= 4 else 4
         for first in range(0, image.channels, width):
             values, grad = _read(image, face, tile, first, width)
-            sums = ()
+            sums = ()  # type: tuple[tl.tensor, ...]
             for side in tl.static_range(4):
                 other, _, _ = neighbours(tile, side)
                 other_values, other_grad = _read(image, face, other, first, width)

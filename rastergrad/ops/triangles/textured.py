@@ -16,7 +16,13 @@ from rastergrad.ops.runtime.shortcuts import shortcut
 from rastergrad.ops.sampling import lookup
 from rastergrad.ops.sampling.pyramid import Pyramid
 from rastergrad.ops.sampling.sampler import DEFAULT_SAMPLER, Sampler
-from rastergrad.ops.triangles import interpolation, motion, rasterization, visibility
+from rastergrad.ops.triangles import (
+    boundary_motion,
+    interpolation,
+    motion,
+    rasterization,
+    visibility,
+)
 from rastergrad.ops.triangles.topology import check_face_count
 from rastergrad.ops.triangles.visibility import Cull, Geometry, Tie, Visibility
 from rastergrad.ops.triangles.walks import Planes
@@ -50,9 +56,11 @@ class Options(NamedTuple):
     silhouettes: bool
 
     @property
-    def motion(self) -> motion.Options:
+    def of_motion(self) -> boundary_motion.Options:
         unit = self.linear_depth if self.linear_depth.scale else CLIP_DEPTH
-        return motion.Options(True, True, Planes(self.visibility.near, self.visibility.far), unit)
+        return boundary_motion.Options(
+            True, True, Planes(self.visibility.near, self.visibility.far), unit
+        )
 
 
 @shortcut
@@ -126,7 +134,7 @@ def portable(options: Options, *inputs: Tensor | None) -> Tensors:
     if options.silhouettes and is_differentiated(geometry.clip):
         images = depth.where(covered, torch.inf), color, alpha
         moving_depth, color, alpha = motion.portable(
-            options.motion, geometry.clip, geometry.faces, face, None, *images
+            options.of_motion, geometry.clip, geometry.faces, face, None, *images
         )
         depth = moving_depth.where(covered, depth)
     return color, alpha, depth, face

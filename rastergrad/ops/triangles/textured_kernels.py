@@ -127,7 +127,7 @@ def backward(options: Options, call: Backward) -> Tensors:
         # An infinite jump counts for nothing, so depth has no outline against the background.
         depth = None if grad_depth is None else depth.where(face >= 0, torch.inf)
         images, grads = (depth, color, None), (grad_depth, grad_color, grad_alpha)
-        grad_clip = clip_gradient(options.motion, clip, faces, face, None, images, grads)
+        grad_clip = clip_gradient(options.of_motion, clip, faces, face, None, images, grads)
     grad_texture = lookup.texture_gradient(
         options.lookup, texture, mipmaps, grad_texels, replicated
     )

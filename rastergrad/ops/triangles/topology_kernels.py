@@ -57,7 +57,7 @@ def _partners(edges: Edges, batch: int) -> Tensor:
     table = Table(faces.new_zeros(batch, slot_count, dtype=torch.int32), slot_count, slots)
     _enter_edges(block_programs(batch, corner_count), partners, table, edges)
     _pair_corners(block_programs(batch, corner_count), partners, table, corner_count)
-    return partners
+    return partners  # type: ignore[no-any-return]
 
 
 @kernel

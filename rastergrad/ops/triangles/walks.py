@@ -12,6 +12,7 @@ from torch import Tensor
 from rastergrad.ops.formulas import xp
 from rastergrad.ops.formulas.clip_space import in_reach
 from rastergrad.ops.formulas.varying import Varying, safe_inverse
+from rastergrad.ops.formulas.xp import Bound
 from rastergrad.ops.triangles.barycentric import Pixel
 from rastergrad.ops.triangles.boundaries import Facet, Step, facet
 from rastergrad.ops.triangles.coverage import Corner
@@ -73,12 +74,12 @@ class Meeting(NamedTuple):
     is_clipped: Tensor  # by the near or the far plane
 
 
-def along(plane: Varying, step: Step, distance: Tensor) -> Tensor:
+def along(plane: Varying, step: Step, distance: Bound) -> Tensor:
     return plane.value + (plane.dx * step.x + plane.dy * step.y) * distance
 
 
 def point_on_face(
-    face: Tensor, a: Corner, b: Corner, c: Corner, triangle: Facet, step: Step, distance: Tensor
+    face: Tensor, a: Corner, b: Corner, c: Corner, triangle: Facet, step: Step, distance: Bound
 ) -> Place:
     """The point at `distance` along the walk, kept within the face."""
     edge_a, edge_b, edge_c, _, sign = triangle
@@ -229,7 +230,7 @@ def rim_beside_silhouette(distance: Tensor, share: Tensor) -> Tensor:
     return xp.where(share == 1, 0.5 * (distance + xp.sqrt(distance * (distance + 1))), 0.0)
 
 
-def scaled(motion: Motion, factor: Tensor) -> Motion:
+def scaled(motion: Motion, factor: Bound) -> Motion:
     return Motion(motion.x * factor, motion.y * factor, motion.z * factor)
 
 
