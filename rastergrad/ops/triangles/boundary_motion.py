@@ -94,15 +94,17 @@ def _far_pushes(
     options: Options, layer: Layer, walkers: Walkers, centre: Place, clip: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The push on each walker's boundary; and what its rim adds to that on its other side."""
-    boundary, pixel, step = _follow(options, layer, walkers), _pixel(layer, walkers), walkers.step
+    boundary = _follow(options, layer, walkers)
 
-    def moved(place: Place, motion: Motion) -> Tensor:
+    def moved(walkers: Walkers, place: Place, motion: Motion) -> Tensor:
         corners = _corners(clip, layer.faces, walkers.view, place.face)
-        return _moved(corners, place, pixel, step, motion)
+        return _moved(corners, place, _pixel(layer, walkers), walkers.step, motion)
 
-    push = moved(boundary.place, boundary.motion)
-    surface = moved(centre, walks.along_step(step, torch.ones_like(step.x)))
-    return push, boundary.rim * (push + moved(boundary.cut_place, boundary.cut_motion) - surface)
+    push, rims = moved(walkers, boundary.place, boundary.motion), boundary.rim.nonzero()[:, 0]
+    walkers, boundary = take(walkers, rims), take(boundary, rims)
+    whole = take(push, rims) + moved(walkers, boundary.cut_place, boundary.cut_motion)
+    surface = moved(walkers, take(centre, rims), walks.along_step(walkers.step, 1.0))
+    return push, _put(torch.zeros_like(push), rims, boundary.rim * (whole - surface))
 
 
 def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion: Motion) -> Tensor:
@@ -116,12 +118,23 @@ def _moved(corners: list[Corner], place: Place, pixel: Pixel, step: Step, motion
 
 
 def _follow(options: Options, layer: Layer, walkers: Walkers) -> Boundary:
+    end = _walk(options, layer, walkers)
+    motion = walks.along_step(walkers.step, 0.5 * options.surfaces)
+    joined = Boundary(end, motion, torch.zeros_like(end.depth), end, walks.scaled(motion, 0.0))
+    astray = (end.face != walkers.goal).nonzero()[:, 0]
+    return Boundary(
+        *_put(joined, astray, _meet(options, layer, take(walkers, astray), take(end, astray)))
+    )
+
+
+def _meet(options: Options, layer: Layer, walkers: Walkers, own: Place) -> Boundary:
+    """For walks that have stopped at `own`, and have not found the neighbour's face."""
     neighbours, alone = _neighbours(walkers), walkers.goal < 0
-    own, other = _walk(options, layer, walkers), _walk(options, layer, neighbours)
+    other = _walk(options, layer, neighbours)
     start = _plane(layer, walkers, walkers.face).value
     other_start = _plane(layer, neighbours, neighbours.face).value
     meeting = walks.meeting(start, own, other_start, other, alone, options.planes)
-    joins = meeting.joins | (own.face == walkers.goal) | (~alone & (other.face == walkers.face))
+    joins = meeting.joins | (~alone & (other.face == walkers.face))
     counts = ~joins & options.silhouettes
     if layer.in_front is not None:
         in_front = (layer.in_front[w.view, w.row, w.column] for w in (walkers, neighbours))
@@ -132,6 +145,8 @@ def _follow(options: Options, layer: Layer, walkers: Walkers) -> Boundary:
     uncut = Boundary(own, motion, rim, own, walks.scaled(motion, 0.0))
 
     cut = (counts & meeting.cuts).nonzero()[:, 0]
+    if len(cut) == 0:
+        return uncut
     cuts = _follow_cuts(options, layer, take(walkers, cut), take(own, cut), meeting.is_clipped[cut])
     return Boundary(*_put(uncut, cut, cuts))
 

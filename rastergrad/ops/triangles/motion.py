@@ -114,6 +114,8 @@ def portable(
     covered = (face.flatten() >= 0).nonzero()[:, 0]
 
     def motions(part: slice, clip: Tensor) -> Tensor:
+        if not is_differentiated(clip):  # as in the forward pass of several chunks
+            return clip.new_zeros(len(covered[part]), 5)
         return pixel_motions(options, layer, covered[part], clip)
 
     parts = even_slices(len(covered), chunk_size(clip) // 4)

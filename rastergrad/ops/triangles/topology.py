@@ -41,7 +41,11 @@ def partner_corners(clip: Tensor, faces: Tensor) -> Tensor:
     if len(faces) == 1:
         names = names.sum(0, keepdim=True)
     names = names.expand(len(faces), -1).gather(1, faces.flatten(1).long()).view(faces.shape)
-    return _partners((names.roll(1, 2) + names.roll(-1, 2)).flatten(1)).view(faces.shape)
+    start, end = names.roll(-1, 2), names.roll(1, 2)
+    # A face that has collapsed to a line would come between those on its two sides.
+    corner = torch.arange(faces.shape[1:].numel(), device=faces.device).view(-1, 3)
+    keys = (start + end).where((start != end).all(2, keepdim=True), corner)
+    return _partners(keys.flatten(1)).view(faces.shape)
 
 
 def _partners(keys: Tensor) -> Tensor:

@@ -88,7 +88,12 @@ def _edge_name(edges: Edges, view: tl.tensor, corner: tl.tensor, mask: tl.tensor
             edges.names + view * edges.name_stride,
             (low >= 0) & (high < edges.name_count),
         )
-        return tl.load(names + low, known, other=0) + tl.load(names + high, known, other=0)
+        far = tl.load(face + corner % 3, mask, other=-1)
+        apex = tl.load(names + far, (far >= 0) & (far < edges.name_count), other=0)
+        first, last = tl.load(names + low, known, other=0), tl.load(names + high, known, other=0)
+        # A face that has collapsed to a line would come between those on its two sides.
+        collapsed = (first == last) | (first == apex) | (last == apex)
+        return tl.where(collapsed, hashes.hashed(corner.to(tl.int64), 0), first + last)
 
 
 @kernel

@@ -234,8 +234,8 @@ def scaled(motion: Motion, factor: Bound) -> Motion:
     return Motion(motion.x * factor, motion.y * factor, motion.z * factor)
 
 
-def along_step(step: Step, share: Tensor) -> Motion:
-    return Motion(share * step.x, share * step.y, xp.zeros_like(share))
+def along_step(step: Step, share: Bound) -> Motion:
+    return Motion(share * step.x, share * step.y, xp.zeros_like(share * step.x))
 
 
 def cut_motion(own: Varying, other: Varying, step: Step) -> Motion:

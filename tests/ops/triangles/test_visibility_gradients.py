@@ -5,6 +5,7 @@ from harness import assert_schedules_agree, outputs_and_gradients, quad, relativ
 
 import rastergrad
 from rastergrad import ops
+from rastergrad.ops.runtime.schedules import schedule
 
 
 def flat_shaded(clip, faces, colors, size):
@@ -139,6 +140,16 @@ def test_a_soup_has_the_gradient_of_the_welded_mesh():
         )
     )
     assert relative_error(split, welded) < 1e-5
+
+
+def test_faces_join_across_one_that_has_collapsed(device):
+    from rastergrad.ops.triangles import topology, topology_kernels
+
+    clip = F.pad(torch.tensor([[[0.0, 0], [0, 1], [-1, 0], [1, 0], [-0.0, 1]]]), (0, 2), value=1.0)
+    faces = torch.tensor([[[0, 4, 1], [2, 0, 1], [3, 4, 0]]])
+    module = topology if schedule() == "portable" else topology_kernels
+    found = module.partner_corners(clip.to(device), faces.to(device))
+    assert found.tolist() == [[[-1, -1, -1], [6, -1, -1], [3, -1, -1]]]
 
 
 def test_images_pass_unchanged_and_shared_edges_pull_on_nothing(device):
