@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from rastergrad import ops
 from rastergrad.ops.triangles.topology import half_edges, unique_edges
-from rastergrad.render.mesh import Mesh
+from rastergrad.render.mesh import Mesh, ShapeParametrization
 
 # How closely `smooth_steps` solves its system. Any fixed approximation is as good a smoother.
 _SOLVE_TOLERANCE = 0.01
@@ -51,11 +51,10 @@ def smooth_steps(mesh: Mesh, strength: float = 20.0) -> nn.Parameter:
     # A parameter of its own, so that the tensor that the mesh was made from is left as it is.
     mesh.vertices = nn.Parameter(mesh.vertices.detach().clone())
     parametrize.register_parametrization(mesh, "vertices", _SmoothOffsets(mesh, strength))
-    mesh.register_load_state_dict_post_hook(_follow_faces)
     return mesh.get_parameter("parametrizations.vertices.original")
 
 
-class _SmoothOffsets(nn.Module):
+class _SmoothOffsets(ShapeParametrization):
     rest: Tensor
     start: Tensor
     end: Tensor
@@ -98,14 +97,6 @@ class _SmoothOffsets(nn.Module):
 
 def _both_ways(edges: Tensor) -> Tensor:  # [2, E] -> [2, 2 E]
     return torch.cat([edges, edges.flip(0)], 1)
-
-
-def _follow_faces(mesh: Mesh, *_: object) -> None:
-    """A `state_dict` brings faces of its own."""
-    if parametrize.is_parametrized(mesh, "vertices"):
-        for offsets in mesh.get_submodule("parametrizations.vertices").children():
-            if isinstance(offsets, _SmoothOffsets):
-                offsets.connect(mesh.faces)
 
 
 def _pull_of_neighbours(values: Tensor, start: Tensor, end: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Triangle meshes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.attributes import Attribute, distinct_corners
@@ -20,6 +21,14 @@ from rastergrad.render.normals import Fans, against_their_normals, carried, find
 from rastergrad.render.parameters import Fields, Holder
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.winding import consistently_wound, reversed_where
+
+
+class ShapeParametrization(nn.Module, ABC):
+    """A parametrization of a mesh's vertices that depends on its faces."""
+
+    @abstractmethod
+    def connect(self, faces: Tensor) -> None:
+        """Called whenever the mesh gets other `faces` [F, 3]."""
 
 
 class Mesh(Holder):
@@ -175,6 +184,8 @@ class Mesh(Holder):
     def _updated(self, fields: Fields) -> None:
         if "materials" in fields:
             self._watch_parts()
+        if "faces" in fields:
+            self._reconnect()
         reindexed = bool(fields.keys() & {"faces", "normal_faces"})
         if "normals" in fields:
             reindexed |= (self.rest_vertices is None) != (self.normals is None)
@@ -183,6 +194,11 @@ class Mesh(Holder):
             self._outdate()
         elif fields.get("normals") is not None and self._is_prepared and not is_transformed():
             self._wound_faces = self._find_winding()  # with no host read, as at each step of a fit
+
+    def _reconnect(self) -> None:
+        for part in self.modules():
+            if isinstance(part, ShapeParametrization):
+                part.connect(self.faces)
 
     def _present_shape(self) -> Tensor | None:
         if self.normals is None:
@@ -218,9 +234,10 @@ class Mesh(Holder):
         self._watch_parts()
 
     def _load_from_state_dict(self, state: Fields, prefix: str, about: Fields, *rest: Any) -> None:
-        if about.get("version", 1) < 2:
-            migrate_state(self, state, prefix)
+        if (version := about.get("version")) != self._version:
+            migrate_state(self, state, prefix, version)
         super()._load_from_state_dict(state, prefix, about, *rest)
+        self._reconnect()
         self._outdate()
 
 

@@ -1,69 +1,124 @@
 """Opening the `state_dict`s that version 0.1 stored of loaded models.
 
-Its readers kept vertices split at seams, read no normals, and gave each material its own texture.
+Its readers kept vertices split at seams, gave each material its own texture, and found other faces,
+materials and colours in some files. A state holds all of those, so the mesh takes the state's.
 """
 
 from copy import deepcopy
+from itertools import count, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rastergrad.render.parameters import Fields
+from rastergrad.render.texture import Material, Texture
+
+_OF_NORMALS = "normals", "normal_faces", "tangents", "tangent_faces", "rest_vertices"
+_LATER = *_OF_NORMALS, "opacities", "color_faces"
 
 
-def migrate_state(mesh: Any, state: Fields, prefix: str) -> None:
-    """Give a `Mesh` the layout of `state`, and `state` the fields that it lacks."""
-    faces = state.get(f"{prefix}faces")
-    if faces is None or faces.shape != mesh.faces.shape:
+def migrate_state(mesh: Any, state: Fields, prefix: str, version: int | None) -> None:
+    """Give a `Mesh` the layout of `state`, and `state` the normals that it lacks.
+
+    A state has no `version` once it has been filtered, or kept in a safetensors file.
+    """
+    stored = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    if (rest := stored.get("parametrizations.vertices.0.rest")) is not None:
+        stored["vertices"] = rest
+    if stored.keys() & _LATER or not _is_whole(mesh, stored, version):
         return
-    vertices = state.get(
-        f"{prefix}vertices", state.get(f"{prefix}parametrizations.vertices.0.rest")
-    )
-    colors = state.get(f"{prefix}colors")
-    if vertices is not None and (
-        vertices.shape[-2] != mesh.vertices.shape[-2]
-        or (colors is not None and (mesh.colors is None or mesh.color_faces is not None))
-    ):
-        _split(mesh, faces.to(mesh.faces.device), vertices.shape[-2], colors)
-    _unshare_textures(mesh, state, prefix)
-    added = "normal", "tangent", "opacities", "rest_vertices", "color_faces"
-    for name, tensor in mesh.state_dict().items():
-        if name.startswith(added) or (name == "colors" and mesh.color_faces is not None):
-            state.setdefault(prefix + name, tensor)
+    faces = stored["faces"].to(mesh.faces.device)
+    materials = _stored_materials(mesh, stored, faces)
+    fields: Fields = {name: None for name in _LATER if name in mesh.FIELDS}
+    for name in "vertices", "faces", "uv", "uv_faces", "colors", "face_materials":
+        fields[name] = _copied(stored.get(name), getattr(mesh, name))
+    rest = _split_rest_vertices(mesh, faces, fields["vertices"].shape[-2])
+    if rest is not None:
+        fields |= _normals_and_tangents(mesh)
+    if mesh.colors is not None and fields["colors"] is None:
+        materials[0].texture.requires_grad_()  # it was frozen beside the colours
+    _update_in_place(mesh, fields | {"materials": materials})
+    mesh.rest_vertices = rest
+    for name in _OF_NORMALS:
+        if (tensor := getattr(mesh, name)) is not None:
+            state[prefix + name] = tensor
 
 
-def _split(mesh: Any, faces: Tensor, count: int, colors: Tensor | None) -> None:
-    def at_vertices(values: Tensor, indices: Tensor | None) -> Tensor:
-        corners = values.detach()[mesh.faces if indices is None else indices]
-        return corners.new_zeros(count, values.shape[1]).index_put((faces,), corners)
+def _is_whole(mesh: Any, stored: Fields, version: int | None) -> bool:
+    """Whether what the state lacks was not there, and was not just left out for `strict=False`."""
+    needed = {"vertices", "faces", "materials.0.specular"}
+    if version is None:
+        needed |= {"materials.0.texture.image", *["uv"] * ("uv_faces" in stored)}
+        needed |= {"colors"} if mesh.colors is not None and mesh.color_faces is None else set()
+    return stored.keys() >= needed
 
-    shape = mesh.vertices if mesh.rest_vertices is None else mesh.rest_vertices
-    fields = {"vertices": at_vertices(shape, None), "faces": faces, "uv_faces": mesh.uv_faces}
+
+def _copied(stored: Tensor | None, present: Tensor | None) -> Tensor | None:
+    """`present` if `stored` can be loaded into it, so that what shares its memory still does."""
+    if stored is None:
+        return None
+    if present is not None and present.is_floating_point() and present.shape == stored.shape:
+        return present
+    return stored.detach().to(stored if present is None else present, copy=True)
+
+
+def _split_rest_vertices(mesh: Any, faces: Tensor, size: int) -> Tensor | None:
+    """The shape [size, 3] of the mesh's normals, if `faces` are its own with vertices repeated."""
+    if mesh.normals is None or faces.shape != mesh.faces.shape:
+        return None
+    originals = faces.new_zeros(size).index_put((faces,), mesh.faces.to(faces.dtype))
+    is_split = torch.equal(originals[faces], mesh.faces)
+    return mesh.rest_vertices.detach()[originals] if is_split else None
+
+
+def _normals_and_tangents(mesh: Any) -> Fields:
+    fields: Fields = {}
     for name in "normal", "tangent":
         if (values := getattr(mesh, f"{name}s")) is not None:
             indices = getattr(mesh, f"{name}_faces")
-            fields |= {
-                f"{name}s": values,
-                f"{name}_faces": mesh.faces if indices is None else indices,
-            }
-    if colors is not None:
-        fields |= {"colors": colors.detach().clone(), "color_faces": None}
-        if mesh.opacities is not None:
-            fields["opacities"] = at_vertices(mesh.opacities, mesh.color_faces)
+            fields[f"{name}s"] = values
+            fields[f"{name}_faces"] = mesh.faces.clone() if indices is None else indices
+    return fields
+
+
+def _update_in_place(mesh: Any, fields: Fields) -> None:
+    """An optimiser may hold the parameters already."""
     before = dict(mesh.named_parameters(recurse=False))
     mesh.update(**fields)
-    # An optimiser may hold the parameters already.
     for name, parameter in before.items():
         if isinstance(resized := getattr(mesh, name), nn.Parameter):
             parameter.data = resized.data
             mesh.register_parameter(name, parameter)
 
 
-def _unshare_textures(mesh: Any, state: Fields, prefix: str) -> None:
-    images: dict[nn.Module, Tensor] = {}
-    for index, material in enumerate(mesh.materials):
+def _stored_materials(mesh: Any, stored: Fields, faces: Tensor) -> list[Material]:
+    """With textures of the stored sizes. What a state lacks, such as wraps, stays the mesh's."""
+    indices = [*takewhile(lambda k: f"materials.{k}.specular" in stored, count())]
+    sources = torch.tensor(indices).clamp(max=len(mesh.materials) - 1)
+    is_regrouped = len(indices) != len(mesh.materials) and faces.shape == mesh.faces.shape
+    if is_regrouped and mesh.face_materials is not None and "face_materials" in stored:
+        sources[stored["face_materials"].cpu()] = mesh.face_materials.cpu().long()
+    materials: list[Material] = []
+    for index, source in enumerate(sources.tolist()):
+        material = mesh.materials[source]
+        materials.append(deepcopy(material) if material in materials else material)
+        if not any(key.startswith(f"materials.{index}.opacity.") for key in stored):
+            materials[-1].opacity = None
+        elif material.opacity is None:
+            materials[-1].opacity = Texture(torch.ones(1, 1, 1), wrap=material.texture.wrap)
+    _unshare_and_resize_textures(materials, stored)
+    return materials
+
+
+def _unshare_and_resize_textures(materials: list[Material], stored: Fields) -> None:
+    images: dict[Any, Tensor] = {}
+    for index, material in enumerate(materials):
         for name, texture in list(material.named_children()):
-            image = state.get(f"{prefix}materials.{index}.{name}.image")
+            image = stored.get(f"materials.{index}.{name}.image")
             if image is not None and not torch.equal(images.setdefault(texture, image), image):
                 setattr(material, name, deepcopy(texture))
+                images[getattr(material, name)] = image
+    for texture, image in images.items():
+        if texture.image.shape != image.shape:
+            texture.image.data = image.detach().to(texture.image, copy=True)

@@ -1,5 +1,7 @@
 """The first release stored loaded models with their seams split, and without normals."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from model_files import (
@@ -62,3 +64,22 @@ def test_a_state_keeps_the_shape_that_its_normals_belong_to(assign):
     second.load_state_dict(first.state_dict(), assign=assign)
     torch.testing.assert_close(second.attribute("normals"), first.attribute("normals"))
     assert torch.equal(second.wound_faces, first.wound_faces)
+
+
+@pytest.mark.parametrize("name", ["instances.gltf", "tints.gltf", "hashes.obj"])
+def test_a_state_opens_though_its_file_now_gives_other_faces_colours_or_materials(name):
+    """Release 0.1.0 loaded each file, and stored its changed state and its picture of that."""
+    folder = Path(__file__).parents[1] / "released"
+    state, picture = torch.load(folder / "states.pt")[name]
+    mesh = rg.load_mesh(folder / name)
+    rg.smooth_steps(mesh)
+    mesh.load_state_dict(state)
+    torch.testing.assert_close({key: mesh.state_dict()[key] for key in state}, dict(state))
+    assert_near(colors_seen(mesh, OBLIQUE), picture, 1e-5)
+
+
+def test_colours_that_are_left_out_of_a_state_stay():
+    mesh = mesh_of(QUAD, QUAD_FACES, colors=abs(QUAD))
+    state = {key: value for key, value in mesh.state_dict().items() if key != "colors"}
+    assert mesh.load_state_dict(state, strict=False).missing_keys == ["colors"]
+    assert_near(mesh.colors, abs(QUAD), 0)
