@@ -128,7 +128,7 @@ class Holder(nn.Module):
             old = before[name]
             # A parametrization is a property of the class.
             if isinstance(getattr(type(self), name, None), property):
-                super().__setattr__(name, value)
+                object.__setattr__(self, name, value)
             elif isinstance(value, Tensor) or isinstance(old, Tensor):
                 is_parameter = isinstance(old, nn.Parameter)
                 trainable = old.requires_grad if is_parameter else name in self.TRAINABLE

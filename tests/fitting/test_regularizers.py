@@ -33,3 +33,12 @@ def test_smooth_steps_solve_their_system_and_leave_the_start_alone():
     with torch.no_grad():
         impulses.normal_()
     assert relative_error(mesh.vertices - start, torch.linalg.solve(system, impulses)) < 0.011
+
+
+def test_smooth_steps_follow_a_remeshing():
+    mesh, coarse = rg.sphere(1), rg.sphere(0)
+    impulses = rg.smooth_steps(mesh)
+    mesh.update(vertices=coarse.vertices, faces=coarse.faces)
+    with torch.no_grad():
+        rg.smooth_steps(coarse).copy_(impulses.normal_())
+    torch.testing.assert_close(mesh.vertices, coarse.vertices)
