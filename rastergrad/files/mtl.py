@@ -131,8 +131,12 @@ def read_look(definition: Definition, references: References, has_uv: bool) -> L
     (shininess,), specular = numbers("ns", 1) or [0], numbers("ks", 3) or [0]
     # Scans have a white Ks beside an exponent of 0, which would wash them out.
     has_highlights = shininess >= 1 and (numbers("illum", 1) or [2])[0] >= 2
-    unread = [key for key in definition.maps if key not in ("map_kd", "map_d", "map_ka")]
-    references.leave_out(*unread, *["emission"] * any(numbers("ke", 3) or ()))
+    # Beside a texture of colour, the ambient one only repeats it.
+    read = ("map_kd", "map_d", "map_ka") if "map_kd" in definition.maps else ("map_d",)
+    references.leave_out(*(key for key in definition.maps if key not in read))
+    for keyword, count, feature in ("ke", 3, "emission"), ("pm", 1, "metal and roughness"):
+        if any(numbers(keyword, count) or ()):
+            references.leave_out(feature)
     wrap = definition.texture_map("map_d" if image is None else "map_kd").wrap
     return Look(
         name=definition.name,

@@ -74,7 +74,7 @@ def read(path: Path, references: References) -> Model:
         lines = contents.rows[_ROWS[slot]]
         if lines and written[:, slot].any():
             own = indices(slot, what)[corners]
-            values = _numbers(lines, 2, "vt", least=1) if name == "uv" else _numbers(lines, 3, "vn")
+            values = _numbers(lines, 2, "vt", least=1) if name == "uv" else _normals(lines)
             attributes[name] = np.pad(values, [(0, int(own.max() == len(values))), (0, 0)])
             # Writers with one index for everything repeat a vertex at each seam.
             if len(values) == len(vertices) and (own == faces).all():
@@ -138,6 +138,13 @@ def _numbers(lines: list[str], count: int, keyword: str, least: int | None = Non
         return np.loadtxt(lines, usecols=range(count), ndmin=2) if lines else np.empty((0, count))
     except ValueError as error:
         raise ValueError(f"a {keyword!r} line is malformed: {error}") from None
+
+
+def _normals(lines: list[str]) -> np.ndarray:  # [N, 3]
+    """Faces without area get NaN, which Windows prints as -nan(ind) or -1.#IND00."""
+    return _numbers(
+        ["0 0 0" if "nan(" in line or "1.#" in line else line for line in lines], 3, "vn"
+    )
 
 
 def _vertices(contents: _Contents) -> tuple[np.ndarray, Attributes]:

@@ -201,3 +201,15 @@ def test_points_alone(tmp_path):
     with pytest.raises(rg.FileError, match="load_points"):
         load(tmp_path, lines("v", QUAD))
     assert_near(rg.load_points(tmp_path / "m.obj").positions, QUAD)
+
+
+@pytest.mark.parametrize("nan", ["nan", "-nan(ind)", "-1.#IND00", "1.#QNAN0"])
+def test_a_normal_that_is_not_a_number_is_none(tmp_path, nan):
+    mesh = load(tmp_path, f"{SQUARE}vn 0 0 1\nvn {nan} {nan} {nan}\nf 1//1 2//2 3//2 4//2\n")
+    assert_near(normals_seen(mesh), normals_seen(load(tmp_path, SQUARE + FACE)), 1e-5)
+
+
+@pytest.mark.parametrize(("line", "named"), [("Pm 1", "metal"), ("map_Ka a.png", "map_ka")])
+def test_metal_and_a_lone_ambient_map_are_named(tmp_path, line, named):
+    with pytest.warns(UserWarning, match=f"without {named}"):
+        load(tmp_path, SQUARE + FACE, f"newmtl a\n{line}\n")
