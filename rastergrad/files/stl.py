@@ -20,6 +20,10 @@ def read(path: Path, references: References) -> Model:
         return _model(_read_text(data.lower()), {})
     if len(data) < _HEADER + count * _FACE.itemsize:
         raise ValueError(f"truncated, or not an STL file: it cannot hold {count} faces")
+    # Writers that stream their faces leave the count at 0, or behind. Zeros are only padding.
+    stored, spare = divmod(len(data) - _HEADER, _FACE.itemsize)
+    if not spare and data[_HEADER + count * _FACE.itemsize :].strip(b"\0 "):
+        count = stored
     rows = np.frombuffer(data, _FACE, count, _HEADER)
     return _model(rows["corners"].reshape(-1, 3), _face_colors(data[:80], rows["color"]))
 

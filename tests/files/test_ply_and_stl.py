@@ -104,3 +104,9 @@ def test_stl(tmp_path, content):
 def test_stl_colours(tmp_path, header, word):
     mesh = rg.load_mesh(write(tmp_path / "a.stl", binary_stl(header, word)))
     assert_near(colors_seen(mesh)[16, 16], [1, 0, 0], 1e-5)
+
+
+@pytest.mark.parametrize(("count", "padding"), [(0, 0), (5, 0), (12, 100)])
+def test_an_stl_has_the_faces_that_it_stores(tmp_path, count, padding):
+    content = bytes(80) + struct.pack("<I", count) + binary_stl()[84:] + bytes(padding)
+    assert len(rg.load_mesh(write(tmp_path / "a.stl", content)).faces) == 12
