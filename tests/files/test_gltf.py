@@ -252,3 +252,11 @@ def test_draco_within_gltf_and_alone(tmp_path, gltf):
     )
     (tmp_path / "cube.drc").write_bytes(data)
     assert_is_a_hard_cube(rg.load_mesh(tmp_path / "cube.drc"))
+
+
+@pytest.mark.parametrize(("alpha", "seen"), [(0.6, 0), (0.9, 1)])
+def test_a_cutoff_is_for_the_vertices_alpha_times_the_materials(tmp_path, gltf, alpha, seen):
+    material = {"alphaMode": "MASK", "pbrMetallicRoughness": {"baseColorFactor": [1, 1, 1, 0.6]}}
+    primitive = gltf.primitive(QUAD, QUAD_FACES, 0, COLOR_0=[[1, 1, 1, alpha]] * 4)
+    mesh = gltf.load(tmp_path, [primitive], materials=[material])
+    assert_near(colors_seen(mesh)[16, 16], [seen] * 3)

@@ -79,12 +79,12 @@ def _keep_what_shows(document: Document, part: Arrays, material: int | None) -> 
     if "uv" not in part and color_texture(document, material):
         document.references.leave_out("textures on faces without UVs")
     opacities, mode = part.pop("opacities", None), alpha_mode(document, material)
-    if opacities is not None and mode != "OPAQUE" and (opacities < 1).any():
-        assert material is not None
-        cutoff = document.item("materials", material).get("alphaCutoff", 0.5)
-        part["opacities"] = (
-            opacities if mode == "BLEND" else (opacities >= cutoff).astype(np.float32)
-        )
+    if opacities is None or material is None or mode == "OPAQUE" or (opacities >= 1).all():
+        return
+    if mode == "MASK":  # the cutoff is for the product of the vertex's alpha and the material's
+        look = read_look(document, material, has_uv=False)
+        opacities = (opacities * look.opacity >= (look.cutoff or 0)).astype(np.float32)
+    part["opacities"] = opacities
 
 
 def _joined(parts: Sequence[Arrays]) -> Arrays:
