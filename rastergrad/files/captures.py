@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product, starmap
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
 from rastergrad.render.point_cloud import PointCloud
 
-_MASK_SUFFIXES = ".png", ".jpg", ".jpeg"
+_MASK_SUFFIXES = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,8 +166,10 @@ def _with_masks(
 
     def find(view: View) -> Path | Tensor | None:
         name = folder / view.name
-        names = (stem + suffix for suffix in _MASK_SUFFIXES for stem in (name.name, name.stem))
-        found = next(filter(None, (listings.child(name.parent, each) for each in names)), None)
+        names = [stem + suffix for suffix in _MASK_SUFFIXES for stem in (name.name, name.stem)]
+        # The views of a transforms.json are named without the folder that all their photos share.
+        places = name.parent, folder / Path(str(view.photo)).parent.name
+        found = next(filter(None, starmap(listings.child, product(places, names))), None)
         return found if is_given or view.mask is None else view.mask
 
     with blaming(folder):

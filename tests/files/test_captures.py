@@ -292,3 +292,13 @@ def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "iterdir", lambda folder: listed.append(folder) or iterdir(folder))
     assert len(rg.load_capture(tmp_path).views) == 20
     assert listed.count(tmp_path / "train") == 1
+
+
+@pytest.mark.parametrize("mask", ["left/a.png.png", "left/a.tif"])
+def test_masks_lie_in_subfolders_as_the_photos_do(tmp_path, mask):
+    colmap_text(tmp_path, names=["left/a.png"])
+    transforms(tmp_path, {"file_path": "images/left/a.png"}, fl_x=50)
+    (tmp_path / "masks/left").mkdir(parents=True)
+    Image.new("L", (40, 30)).save(tmp_path / "masks" / mask)
+    for poses in "sparse", "transforms.json":
+        assert not rg.load_capture(tmp_path / poses).photos()[..., 3].any()
