@@ -69,6 +69,11 @@ def with_one_index(
     return arrays, as_array(faces)
 
 
+def stored_alphas(opacities: np.ndarray) -> np.ndarray:
+    """For OBJ and PLY, whose readers take alphas that are all 0 or 1 of 255 for none."""
+    return opacities if opacities.max() >= 2 / 255 else np.full_like(opacities, 2 / 255)
+
+
 def present(mesh: Mesh, *names: str) -> dict[str, Attribute]:
     """Those of these attributes that the mesh has."""
     return {name: found for name in names if (found := mesh.attribute(name))}
@@ -77,6 +82,7 @@ def present(mesh: Mesh, *names: str) -> dict[str, Attribute]:
 def warn_of_losses(path: Path, mesh: Mesh, kept: Container[str], wraps: Container[str]) -> None:
     """Name what the mesh has, and the format lacks. `wraps` are those that it knows."""
     textures = [t for m in mesh.materials for t in _textures(m) if not is_constant(t)]
+    plain = [m.texture.image for m in mesh.materials if is_constant(m.texture)]
     features = {
         "tangents": mesh.tangents is not None,
         "one-sided materials": not all(material.double_sided for material in mesh.materials),
@@ -86,6 +92,7 @@ def warn_of_losses(path: Path, mesh: Mesh, kept: Container[str], wraps: Containe
         "mip bias": any(texture.bias for texture in textures),
         "a wrap for each axis": any(len(set(texture.wrap)) > 1 for texture in textures),
         "colours above 1": any(map(_is_too_bright, [mesh.colors, *(t.image for t in textures)])),
+        "plain colours above 1": any(map(_is_too_bright, plain)),
     }
     lost = [name for name, is_there in features.items() if is_there and name not in kept]
     lost += {f"the wrap {w!r}" for texture in textures for w in texture.wrap if w not in wraps}

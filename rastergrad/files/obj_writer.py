@@ -17,11 +17,12 @@ from rastergrad.render.srgb import linear_to_srgb
 from rastergrad.render.texture import Material, Texture
 
 _HEAD = 4096  # bytes of an OBJ file within which its mtllib is looked for
+_NAMING_BYTES = {".mtl": -1, ".gltf": -1, ".ply": _HEAD}  # within which a file names its images
 
 
 def encode(mesh: Mesh, path: Path) -> dict[Path, bytes]:
     """The OBJ file, its MTL file and their textures."""
-    export.warn_of_losses(path, mesh, ["highlights"], ["repeat", "border"])
+    export.warn_of_losses(path, mesh, ["highlights", "plain colours above 1"], ["repeat", "border"])
     endings = _image_endings(mesh)
     library, *images = _free_side_files(path, [".mtl", *endings.values()])
     names, image_paths = _material_names(mesh), dict(zip(endings, images, strict=True))
@@ -65,8 +66,20 @@ def _own_files(obj: Path) -> set[Path]:
         definition.is_ours for definition in definitions
     ):
         return set()
-    images = (each.texture_map(keyword).name for each in definitions for keyword in each.maps)
+    images = {each.texture_map(keyword).name for each in definitions for keyword in each.maps}
+    if images and any(_names_any(other, images) for other in listed - {library}):
+        return set()
     return {library, *(obj.parent / image for image in images)}
+
+
+def _names_any(path: Path, images: set[str]) -> bool:
+    """Whether `path` is an MTL, glTF or PLY file that uses one of `images`."""
+    length = _NAMING_BYTES.get(path.suffix.lower())
+    if length is None or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        words = re.split(r'[\s"/\\]+', file.read(length).decode(errors="surrogateescape"))
+    return not images.isdisjoint(words)
 
 
 def _library_name(obj: Path) -> str | None:
@@ -129,10 +142,9 @@ def _geometry(mesh: Mesh, library: str, names: list[str]) -> str:
     text.write(f"mtllib {library}\n")
     if colors:
         linear = torch.from_numpy(rows.get("colors", np.ones_like(columns[0], np.float32)))
-        columns += [
-            linear_to_srgb(linear).clamp(max=2).numpy(),
-            rows.get("opacities", linear[:, :0].numpy()),
-        ]
+        columns.append(linear_to_srgb(linear).clamp(max=2).numpy())
+    if "opacities" in rows:
+        columns.append(export.stored_alphas(rows["opacities"]))
     table = np.hstack(columns)
     np.savetxt(
         text, table, "v" + (" %.17g" if table.dtype == np.float64 else " %.9g") * table.shape[1]

@@ -157,6 +157,6 @@ def _surface_colors(mesh: Mesh) -> Attribute | None:
 
 
 def _color_columns(rgba: Tensor) -> dict[str, np.ndarray]:
-    alpha = export.as_array(to_bytes(rgba[:, 3].detach()))
-    alpha = alpha if alpha.max() > 1 else alpha + 2  # readers would take that for no alpha
+    alphas = export.stored_alphas(export.as_array(rgba[:, 3]))
+    alpha = to_bytes(torch.from_numpy(alphas)).numpy()
     return ply.color_columns(rgba[:, :3]) | ({"alpha": alpha} if (alpha < 255).any() else {})

@@ -183,3 +183,29 @@ def test_a_folder_that_cannot_be_written_is_found_before_the_work(tmp_path, monk
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     with pytest.raises(rg.FileError, match=r"out\.glb: .* cannot be written to"):
         rg.fit_texture("not even read.obj", "nor this", tmp_path / "new/out.glb")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("b.mtl", "newmtl b\nmap_Kd ./a.png\n"), ("b.gltf", '{"images": [{"uri": "a.png"}]}')],
+)
+def test_saving_again_keeps_an_image_that_another_model_took_up(tmp_path, name, text):
+    mesh = mesh_of(QUAD, QUAD_FACES, uv=QUAD_UV, texture=torch.zeros(2, 2, 3))
+    rg.save_mesh(tmp_path / "a.obj", mesh)
+    write(tmp_path / name, text)
+    mesh.texture = torch.ones(2, 2, 3)
+    rg.save_mesh(tmp_path / "a.obj", mesh)
+    assert not rg.read_image(tmp_path / "a.png").any()
+    assert rg.load_mesh(tmp_path / "a.obj").texture.image.min() > 0.99
+
+
+@pytest.mark.parametrize("name", ["a.obj", "a.ply"])
+def test_a_clear_mesh_stays_clear(tmp_path, name):
+    rg.save_mesh(tmp_path / name, mesh_of(QUAD, QUAD_FACES, opacities=torch.zeros(4, 1)))
+    assert rg.load_mesh(tmp_path / name).opacities.max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["a.glb", "a.ply"])
+def test_a_plain_colour_that_is_clipped_is_named(tmp_path, name):
+    with pytest.warns(UserWarning, match="colours above 1"):
+        rg.save_mesh(tmp_path / name, mesh_of(QUAD, QUAD_FACES, texture=torch.full((1, 1, 3), 3.0)))
