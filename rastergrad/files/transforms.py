@@ -22,6 +22,7 @@ from rastergrad.render.camera import Camera
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
 _LENS_TERMS: Sequence[str] = "k1", "k2", "k3", "k4", "p1", "p2"
+_INTRINSICS = "w", "h", "fl_x", "fl_y", "cx", "cy", "camera_angle_x", "camera_angle_y"
 _IMPLIED_SUFFIXES = "", ".png", ".jpg", ".jpeg", ".exr"
 # instant-ngp's keys for lenses that have no pinhole core, and for what else changes a photo.
 _OTHER_LENSES = "latlong", "equirectangular", "orthographic", "ftheta_p0"
@@ -37,7 +38,7 @@ class Transforms(NamedTuple):
 def read_transforms(path: Path, listings: Listings) -> Transforms:
     with blaming(path):
         root, folder = _read_json(path), path.parent
-        frames = [root | frame for frame in root["frames"]]
+        frames = [_with_numbers(root | frame) for frame in root["frames"]]
         photos = [_find(folder, frame["file_path"], listings) for frame in frames]
         common = os.path.commonpath([photo.absolute().parent for photo in photos] or [path])
         views = [
@@ -93,6 +94,17 @@ def _read_json(path: Path) -> dict[str, Any]:
         refuse_other_formats(path, data)
         raise ValueError("'frames' is missing; is it a transforms.json?")
     return root
+
+
+def _with_numbers(settings: dict[str, Any]) -> dict[str, Any]:
+    """Converters from XML or EXIF leave numbers as text, and null for what they lack."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key in given.keys() & {*_INTRINSICS, *_LENS_TERMS}:
+        try:
+            given[key] = float(given[key])
+        except (TypeError, ValueError):
+            raise ValueError(f"{key} must be a number, got {given[key]!r:.60}") from None
+    return given
 
 
 def _mask(folder: Path, frame: dict[str, Any], photo: Path, listings: Listings) -> Path | None:

@@ -302,3 +302,12 @@ def test_masks_lie_in_subfolders_as_the_photos_do(tmp_path, mask):
     Image.new("L", (40, 30)).save(tmp_path / "masks" / mask)
     for poses in "sparse", "transforms.json":
         assert not rg.load_capture(tmp_path / poses).photos()[..., 3].any()
+
+
+def test_intrinsics_may_be_text_or_null(tmp_path):
+    colmap_text(tmp_path, model="unused")
+    frame = {"file_path": "images/a.png"}
+    capture = rg.load_capture(transforms(tmp_path, frame, fl_x="50.5", w="40", h="30", k1=None))
+    assert capture.cameras.focal.tolist() == [[50.5, 50.5]]
+    with pytest.raises(rg.FileError, match="cx must be a number, got 'n/a'"):
+        rg.load_capture(transforms(tmp_path, frame, fl_x=50, cx="n/a"))
