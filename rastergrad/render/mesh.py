@@ -234,8 +234,7 @@ class Mesh(Holder):
         self._watch_parts()
 
     def _load_from_state_dict(self, state: Fields, prefix: str, about: Fields, *rest: Any) -> None:
-        if (version := about.get("version")) != self._version:
-            migrate_state(self, state, prefix, version)
+        migrate_state(self, state, prefix, about.get("version"))
         super()._load_from_state_dict(state, prefix, about, *rest)
         self._reconnect()
         self._outdate()

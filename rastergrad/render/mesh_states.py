@@ -4,18 +4,23 @@ Its readers kept vertices split at seams, gave each material its own texture, an
 materials and colours in some files. A state holds all of those, so the mesh takes the state's.
 """
 
+from collections.abc import Sequence
 from copy import deepcopy
 from itertools import count, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from rastergrad.render.mesh_fields import ATTRIBUTES, INDEX_BUFFERS
 from rastergrad.render.parameters import Fields
 from rastergrad.render.texture import Material, Texture
 
 _OF_NORMALS = "normals", "normal_faces", "tangents", "tangent_faces", "rest_vertices"
 _LATER = *_OF_NORMALS, "opacities", "color_faces"
+# A buffer of a mesh that has taken another layout, so that its own later states bring that too.
+_MIGRATED = "is_migrated"
 
 
 def migrate_state(mesh: Any, state: Fields, prefix: str, version: int | None) -> None:
@@ -26,29 +31,45 @@ def migrate_state(mesh: Any, state: Fields, prefix: str, version: int | None) ->
     stored = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
     if (rest := stored.get("parametrizations.vertices.0.rest")) is not None:
         stored["vertices"] = rest
-    if stored.keys() & _LATER or not _is_whole(mesh, stored, version):
+    is_old = version in (None, 1) and not stored.keys() & {*_LATER, _MIGRATED}
+    if not (is_old or _MIGRATED in stored) or not _is_whole(mesh, stored, version):
+        _unshare_textures(mesh.materials, stored)
         return
+    before = _layout(mesh)
+    _take_layout(mesh, stored, keeps_normals=is_old)
+    if _MIGRATED in stored or _layout(mesh) != before:
+        mesh.register_buffer(_MIGRATED, mesh.faces.new_ones(()))
+    for name in (*_OF_NORMALS, _MIGRATED) if is_old else ():
+        if (tensor := getattr(mesh, name, None)) is not None:
+            state[prefix + name] = tensor
+
+
+def _layout(mesh: Any) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in mesh.state_dict().items()}
+
+
+def _take_layout(mesh: Any, stored: Fields, *, keeps_normals: bool) -> None:
     faces = stored["faces"].to(mesh.faces.device)
+    fields = {
+        name: _copied(stored.get(name), getattr(mesh, name))
+        for name in ("vertices", "faces", *ATTRIBUTES, *INDEX_BUFFERS, "face_materials")
+        if name in stored or not parametrize.is_parametrized(mesh, name)
+    }
+    rest = _copied(stored.get("rest_vertices"), mesh.rest_vertices)
+    if keeps_normals:
+        rest = _split_rest_vertices(mesh, faces, stored["vertices"].shape[-2])
+        fields |= {} if rest is None else _normals_and_tangents(mesh, faces)
     materials = _stored_materials(mesh, stored, faces)
-    fields: Fields = {name: None for name in _LATER if name in mesh.FIELDS}
-    for name in "vertices", "faces", "uv", "uv_faces", "colors", "face_materials":
-        fields[name] = _copied(stored.get(name), getattr(mesh, name))
-    rest = _split_rest_vertices(mesh, faces, fields["vertices"].shape[-2])
-    if rest is not None:
-        fields |= _normals_and_tangents(mesh)
-    if mesh.colors is not None and fields["colors"] is None:
+    if mesh.colors is not None and fields.get("colors", mesh.colors) is None:
         materials[0].texture.requires_grad_()  # it was frozen beside the colours
     _update_in_place(mesh, fields | {"materials": materials})
     mesh.rest_vertices = rest
-    for name in _OF_NORMALS:
-        if (tensor := getattr(mesh, name)) is not None:
-            state[prefix + name] = tensor
 
 
 def _is_whole(mesh: Any, stored: Fields, version: int | None) -> bool:
     """Whether what the state lacks was not there, and was not just left out for `strict=False`."""
     needed = {"vertices", "faces", "materials.0.specular"}
-    if version is None:
+    if version is None and _MIGRATED not in stored:
         needed |= {"materials.0.texture.image", *["uv"] * ("uv_faces" in stored)}
         needed |= {"colors"} if mesh.colors is not None and mesh.color_faces is None else set()
     return stored.keys() >= needed
@@ -72,13 +93,14 @@ def _split_rest_vertices(mesh: Any, faces: Tensor, size: int) -> Tensor | None:
     return mesh.rest_vertices.detach()[originals] if is_split else None
 
 
-def _normals_and_tangents(mesh: Any) -> Fields:
+def _normals_and_tangents(mesh: Any, faces: Tensor) -> Fields:
     fields: Fields = {}
     for name in "normal", "tangent":
         if (values := getattr(mesh, f"{name}s")) is not None:
             indices = getattr(mesh, f"{name}_faces")
-            fields[f"{name}s"] = values
-            fields[f"{name}_faces"] = mesh.faces.clone() if indices is None else indices
+            if indices is None and not torch.equal(faces, mesh.faces):
+                indices = mesh.faces.clone()
+            fields |= {f"{name}s": values, f"{name}_faces": indices}
     return fields
 
 
@@ -107,18 +129,23 @@ def _stored_materials(mesh: Any, stored: Fields, faces: Tensor) -> list[Material
             materials[-1].opacity = None
         elif material.opacity is None:
             materials[-1].opacity = Texture(torch.ones(1, 1, 1), wrap=material.texture.wrap)
-    _unshare_and_resize_textures(materials, stored)
+    for texture, image in _unshare_textures(materials, stored).items():
+        if texture.image.shape != image.shape:
+            texture.image.data = image.detach().to(texture.image, copy=True)
     return materials
 
 
-def _unshare_and_resize_textures(materials: list[Material], stored: Fields) -> None:
+def _unshare_textures(materials: Sequence[Material], stored: Fields) -> dict[Any, Tensor]:
+    """Those whose stored images differ. Gives each texture's stored image."""
     images: dict[Any, Tensor] = {}
     for index, material in enumerate(materials):
         for name, texture in list(material.named_children()):
             image = stored.get(f"materials.{index}.{name}.image")
-            if image is not None and not torch.equal(images.setdefault(texture, image), image):
+            if image is not None and not _is_same(images.setdefault(texture, image), image):
                 setattr(material, name, deepcopy(texture))
                 images[getattr(material, name)] = image
-    for texture, image in images.items():
-        if texture.image.shape != image.shape:
-            texture.image.data = image.detach().to(texture.image, copy=True)
+    return images
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a is b or torch.equal(a, b)

@@ -71,11 +71,23 @@ def test_a_state_opens_though_its_file_now_gives_other_faces_colours_or_material
     """Release 0.1.0 loaded each file, and stored its changed state and its picture of that."""
     folder = Path(__file__).parents[1] / "released"
     state, picture = torch.load(folder / "states.pt")[name]
-    mesh = rg.load_mesh(folder / name)
-    rg.smooth_steps(mesh)
-    mesh.load_state_dict(state)
-    torch.testing.assert_close({key: mesh.state_dict()[key] for key in state}, dict(state))
-    assert_near(colors_seen(mesh, OBLIQUE), picture, 1e-5)
+    for _ in "released", "stored again":
+        mesh = rg.load_mesh(folder / name)
+        rg.smooth_steps(mesh)
+        mesh.load_state_dict(state)
+        torch.testing.assert_close({key: mesh.state_dict()[key] for key in state}, dict(state))
+        assert_near(colors_seen(mesh, OBLIQUE), picture, 1e-5)
+        state = mesh.state_dict()
+
+
+def test_parametrized_colours_stay():
+    old, new = (mesh_of(QUAD, QUAD_FACES, colors=torch.rand(4, 3)) for _ in "12")
+    for mesh in old, new:
+        torch.nn.utils.parametrize.register_parametrization(mesh, "colors", torch.nn.Sigmoid())
+    state = old.state_dict()
+    state._metadata[""]["version"] = 1
+    new.load_state_dict(state)
+    assert torch.equal(new.colors, old.colors)
 
 
 def test_colours_that_are_left_out_of_a_state_stay():
