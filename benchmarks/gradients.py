@@ -2,12 +2,13 @@
 
 One object is shifted and turned. Eight smooth measures of the image are differentiated by autograd,
 and by central differences of a supersampled render. An error is the norm of the difference over
-the norm of the whole Jacobian.
+the norm of the whole Jacobian, in percent. Noise is that between differences of two step sizes.
 """
 
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -26,7 +27,6 @@ Render = Callable[[Tensor, rg.Camera, int], Tensor]
 
 START = torch.tensor([0.95, 0.2, -0.15, 0.1])
 HALF = torch.full((1, 1, 1), 0.5)
-STEP = 0.025
 
 
 def pattern() -> Tensor:
@@ -93,55 +93,66 @@ SCENES: dict[str, Callable[[], rg.Scene]] = {
 }
 
 
-def posed_render(scene: rg.Scene, image: str = "color", **options: Any) -> Render:
-    """Moves the object called "it"."""
+def posed_render(
+    scene: rg.Scene, image: str = "color", start: Tensor = START, **options: Any
+) -> Render:
+    """Moves the object called "it" from the rotation `start`."""
 
     def render(motion: Tensor, camera: rg.Camera, supersample: int) -> Tensor:
-        scene.poses["it"] = rg.Pose(START + F.pad(motion[3:] / 2, (1, 0)), motion[:3] * 1)
+        scene.poses["it"] = _pose(start, motion)
         result = getattr(scene.render(camera, supersample=supersample, **options), image)
         return result.reshape(1, *camera.size, -1)
 
     return render
 
 
-def antialiased(scene: rg.Scene) -> Render:
+def antialiased_render(scene: rg.Scene, start: Tensor) -> Render:
     """`posed_render` of opaque meshes, but by exact derivatives and `ops.antialias`."""
-    render = posed_render(scene)
 
-    def with_antialias(motion: Tensor, camera: rg.Camera, supersample: int) -> Tensor:
-        if supersample > 1:
-            return render(motion, camera, supersample)
-        scene.poses["it"] = rg.Pose(START + F.pad(motion[3:] / 2, (1, 0)), motion[:3] * 1)
-        meshes, poses = [getattr(scene, n) for n in scene.names], list(scene.poses.values())
-        mesh = MergedMesh(meshes, placed([each.vertices for each in meshes], poses))
+    def render(motion: Tensor, camera: rg.Camera, supersample: int) -> Tensor:
+        scene.poses["it"] = _pose(start, motion)
+        meshes = [getattr(scene, name) for name in scene.poses]
+        mesh = MergedMesh(meshes, placed([m.vertices for m in meshes], list(scene.poses.values())))
         clip = camera.project(mesh.vertices)
         fragments = ops.rasterize(clip, mesh.faces, camera.size, derivatives=True)
         images = SurfaceImages(mesh, fragments, camera)
-        color = (
-            sum(light(images.surface()) for light in scene.lights) if scene.lights else images.color
+        lit = [light(images.surface()) for light in scene.lights] or [images.color]
+        return ops.antialias(sum(lit) * images.alpha, clip, mesh.faces, fragments)
+
+    return render
+
+
+def _pose(start: Tensor, motion: Tensor) -> rg.Pose:
+    return rg.Pose(start + F.pad(motion[3:] / 2, (1, 0)), motion[:3] * 1)
+
+
+class Measures:
+    """Eight random waves of colour, and the Jacobians [6, 8] of an image's products with them."""
+
+    def __init__(self, size: int) -> None:
+        y, x = torch.meshgrid(*[(torch.arange(size) + 0.5) * 2 / size - 1] * 2, indexing="ij")
+        angle = math.pi * torch.arange(8)[:, None, None] / 8
+        waves = (3 * (x * angle.cos() + y * angle.sin()) + 7 * torch.rand(8, 1, 1)).sin()
+        self.weights = waves[..., None] * torch.randn(8, 1, 1, 3)
+        self.camera = rg.Camera.look_at((0.3, 0.5, 4.0), size=(size, size))
+
+    def of(self, render: Render, motion: Tensor, supersample: int = 1) -> Tensor:
+        return (render(motion, self.camera, supersample) * self.weights).sum((1, 2, 3))
+
+    def by_autograd(self, render: Render) -> Tensor:
+        return torch.autograd.functional.jacobian(partial(self.of, render), torch.zeros(6)).T
+
+    @torch.no_grad()
+    def by_differences(self, render: Render, supersample: int = 8, step: float = 0.025) -> Tensor:
+        ahead, behind = (
+            torch.stack([self.of(render, motion, supersample) for motion in h * torch.eye(6)])
+            for h in (step, -step)
         )
-        return ops.antialias(color * images.alpha, clip, mesh.faces, fragments)
-
-    return with_antialias
+        return (ahead - behind) / (2 * step)
 
 
-def errors(render: Render, size: int = 96, supersample: int = 8) -> tuple[float, float]:
+def errors(found: Tensor, wanted: Tensor) -> tuple[float, float]:
     """Of shifts, and of turns."""
-    y, x = torch.meshgrid(*[(torch.arange(size) + 0.5) * 2 / size - 1] * 2, indexing="ij")
-    angle = math.pi * torch.arange(8)[:, None, None] / 8
-    waves = (3 * (x * angle.cos() + y * angle.sin()) + 7 * torch.rand(8, 1, 1)).sin()
-    weights = waves[..., None] * torch.randn(8, 1, 1, 3)
-    camera = rg.Camera.look_at((0.3, 0.5, 4.0), size=(size, size))
-
-    def measures(motion: Tensor, samples: int = 1) -> Tensor:
-        return (render(motion, camera, samples) * weights).sum((1, 2, 3))
-
-    found = torch.autograd.functional.jacobian(measures, torch.zeros(6)).T
-    with torch.no_grad():
-        changes = [
-            measures(h, supersample) - measures(-h, supersample) for h in STEP * torch.eye(6)
-        ]
-    wanted = torch.stack(changes) / (2 * STEP)
     shifts, turns = (found - wanted).chunk(2)
     return float(shifts.norm() / wanted.norm()), float(turns.norm() / wanted.norm())
 
@@ -150,15 +161,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SCENES))
     parser.add_argument("--size", type=int, default=96)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    print("| Scene | Renderers | `antialias` |\n|---|---|---|")
+    print("| Scene | Renderers | `antialias` | Noise |\n|---|---|---|---|")
     for name in args.names:
-        cells = []
-        is_opaque = not any(word in name for word in ("points", "glass", "translucent"))
-        for way in (posed_render, antialiased) if is_opaque else (posed_render,):
-            torch.manual_seed(0)
-            cells.append("{:.1%} / {:.1%}".format(*errors(way(SCENES[name]()), args.size)))
+        torch.manual_seed(args.seed)
+        scene, measures = SCENES[name](), Measures(args.size)
+        start = rg.Pose.from_axis_angle(torch.randn(3), 35).rotation.detach()
+        render = posed_render(scene, start=start)
+        wanted = measures.by_differences(render)
+        noise = (measures.by_differences(render, step=0.035) - wanted).norm() / wanted.norm()
+        cells = [_percent(*errors(measures.by_autograd(render), wanted)), "", _percent(noise)]
+        if not any(word in name for word in ("points", "glass", "translucent")):
+            found = measures.by_autograd(antialiased_render(scene, start))
+            cells[1] = _percent(*errors(found, wanted))
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+def _percent(*shares: float) -> str:
+    return " / ".join(f"{100 * share:.1f}" for share in shares)
 
 
 if __name__ == "__main__":

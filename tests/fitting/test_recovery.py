@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import rastergrad as rg
+from benchmarks.gradients import cube
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,13 +40,26 @@ def degrees_between(a, b):
 
 def test_pose_from_20_degrees_off():
     scene = rg.Scene(potato=potato()).to(DEVICE)
-    cameras = rg.Camera.orbit(scene.bounds, 3, size=(64, 64))
+    cameras = rg.Camera.orbit(scene.bounds, 3, size=(48, 48))
     photos = scene.render(cameras).color
     pose = scene.poses.potato = rg.Pose.from_axis_angle((1, 2, 1), 20, (0.1, -0.1, 0.1)).to(DEVICE)
     parameters = [pose.rotation.requires_grad_(), pose.translation.requires_grad_()]
-    minimise(lambda: F.mse_loss(scene.render(cameras).color, photos), parameters, 120, 0.02)
+    minimise(lambda: F.mse_loss(scene.render(cameras).color, photos), parameters, 80, 0.02)
     assert 2 * degrees_between(pose.rotation, torch.tensor([1.0, 0, 0, 0])) < 1
     assert pose.translation.norm() < 0.02
+
+
+def test_a_painted_cube_that_fills_the_view():
+    scene = rg.Scene(cube=cube(1.5, painted=True)).to(DEVICE)
+    camera = rg.Camera.look_at((4.6, 4.4, 4.8), size=(48, 48), fov=18)
+    photo = scene.render(camera)
+    assert photo.alpha.all()
+    pose = scene.poses.cube = rg.Pose.from_axis_angle((1, -2, 1), 12).to(DEVICE)
+    parameters = [pose.rotation.requires_grad_()]
+    minimise(
+        lambda: F.mse_loss(scene.render(camera).color, photo.color.detach()), parameters, 60, 0.02
+    )
+    assert 2 * degrees_between(pose.rotation, torch.tensor([1.0, 0, 0, 0])) < 1
 
 
 def test_focal_length():

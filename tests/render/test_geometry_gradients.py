@@ -9,7 +9,17 @@ from harness import assert_schedules_agree, relative_error
 from torch.autograd import forward_ad
 
 import rastergrad as rg
-from benchmarks.gradients import HALF, SCENES, START, egg, errors, plain, posed_render, wall
+from benchmarks.gradients import (
+    HALF,
+    SCENES,
+    START,
+    Measures,
+    egg,
+    errors,
+    plain,
+    posed_render,
+    wall,
+)
 
 
 def rim(surface):
@@ -30,14 +40,16 @@ def discs():
     return scene
 
 
-QUICK = {"size": 64, "supersample": 5}
+def error(render, supersample=5):
+    measures = Measures(64)
+    return max(errors(measures.by_autograd(render), measures.by_differences(render, supersample)))
 
 
 @pytest.mark.parametrize(
     "name", ["outline", "lit", "flat_shaded", "painted_cube", "cut_fine", "translucent"]
 )
 def test_poses(name):
-    assert max(errors(posed_render(SCENES[name]()), **QUICK)) < 0.05
+    assert error(posed_render(SCENES[name]())) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -51,7 +63,7 @@ def test_poses(name):
     ],
 )
 def test_other_images_shaders_and_layers(scene, image, options):
-    assert max(errors(posed_render(scene(), image, **options), size=64)) < 0.05
+    assert error(posed_render(scene(), image, **options), 8 if "shader" in options else 5) < 0.05
 
 
 def test_a_supersampled_render():
@@ -60,7 +72,7 @@ def test_a_supersampled_render():
     def twice(motion, camera, supersample):
         return render(motion, camera, max(supersample, 2))
 
-    assert max(errors(twice, **QUICK)) < 0.05
+    assert error(twice) < 0.05
 
 
 def test_cameras():
@@ -72,7 +84,7 @@ def test_cameras():
         camera = replace(camera.moved(motion[3:], motion[:3]), near=3.5)
         return scene.render(camera, supersample=supersample).color
 
-    assert max(errors(render, **QUICK)) < 0.05
+    assert error(render) < 0.05
 
 
 def test_single_vertices():
@@ -84,7 +96,7 @@ def test_single_vertices():
         scene.it.vertices = rest.index_add(0, torch.tensor([3, 7]), motion.view(2, 3))
         return scene.render(camera, supersample=supersample).color
 
-    assert max(errors(render, **QUICK)) < 0.05
+    assert error(render) < 0.05
 
 
 def test_a_spinning_ball_changes_nothing():
@@ -140,9 +152,11 @@ def test_vmap_over_poses_and_cameras(name):
     assert (
         relative_error(torch.autograd.grad((batched * upstream).sum(), motions)[0], expected) < 1e-4
     )
-    for derivative in torch.func.grad, torch.func.jacfwd if name == "textured" else None:
-        if derivative:
-            assert relative_error(torch.vmap(derivative(loss))(motions.detach()), expected) < 1e-4
+    assert relative_error(torch.vmap(torch.func.grad(loss))(motions.detach()), expected) < 1e-4
+    slopes = torch.vmap(lambda motion: torch.func.jvp(loss, (motion,), (MOTION,))[1])(
+        motions.detach()
+    )
+    assert relative_error(slopes, expected @ MOTION) < 1e-4
 
 
 @pytest.mark.parametrize("name", KINDS)
