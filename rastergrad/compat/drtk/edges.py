@@ -1,14 +1,24 @@
-"""Gradients through visibility, by DRTK's rules."""
+"""DRTK's rasterized edge gradients (Pidhorskyi et al., ECCV 2024)."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from rastergrad.compat.drtk import pixel_space
+from rastergrad.compat.drtk import edge_motion, pixel_space
 from rastergrad.compat.drtk.vertices import checked_with_faces, to_clip
 from rastergrad.ops import checks
+from rastergrad.ops.portable.chunks import chunk_size, even_slices, map_chunks
+from rastergrad.ops.portable.rows import take
 from rastergrad.ops.runtime.op import Op
 from rastergrad.ops.runtime.shortcuts import shortcut
-from rastergrad.ops.triangles import interpolation, silhouettes
-from rastergrad.ops.triangles.silhouettes import Options
+from rastergrad.ops.triangles import boundaries, interpolation
+from rastergrad.ops.triangles.pixel_pairs import differing_pairs
+from rastergrad.ops.triangles.rasterization import triangles_at
+
+
+class Options(NamedTuple):
+    limit: float
 
 
 @shortcut
@@ -32,8 +42,7 @@ def with_edge_gradients(
     checks.floating(where, "img", image, (batch, "C", height, width))
     weights = checks.geometry(where, "bary_img", weights, (batch, 3, height, width)).detach()
     vertices = vertices if positions is None else vertices.detach()
-    options = Options(limit, drtk=True)
-    return _edges(options, image, positions, vertices, faces, face, weights)[0]
+    return _edges(Options(limit), image, positions, vertices, faces, face, weights)[0]
 
 
 def portable(
@@ -44,9 +53,28 @@ def portable(
         planar = interpolation.Options(planar=True)
         positions, _ = interpolation.portable(planar, vertices, faces, face, weights, None)
     clip = to_clip(pixel_space.flat, vertices.detach(), *face.shape[1:])
-    image, positions = image.movedim(1, -1), positions.movedim(1, -1).flatten(0, 2)
-    (result,) = silhouettes.portable(options, clip, faces, face, None, image, positions=positions)
-    return (result.permute(0, 3, 1, 2).contiguous(),)
+    pairs = differing_pairs(face, skip_last=True)
+
+    def boundary_shift(part: slice, positions: Tensor) -> Tensor:
+        """Zeros that have the gradient of each boundary's way towards the other pixel."""
+        own, other, step = take(pairs, part)
+        alone = face.take(other) < 0
+        a, b, c, pixel = triangles_at(clip, faces, face, own, own)
+        facet = boundaries.facet(a, b, c, pixel)
+        beside = boundaries.facet(*triangles_at(clip, faces, face, own.where(alone, other), own))
+        motion = edge_motion.boundary_motion(facet, beside, alone, step, pixel, options.limit)
+        shift = (torch.stack(motion, 1) * take(positions, own)).sum(1)
+        return shift - shift.detach()
+
+    parts = even_slices(len(pairs.own), chunk_size(clip))
+    shift = map_chunks(boundary_shift, parts, positions.movedim(1, -1).flatten(0, 2))
+    rows = image.movedim(1, -1).flatten(0, 2)
+    jump = (take(rows, pairs.own) - take(rows, pairs.other)).detach().nan_to_num(0, 0, 0)
+    change = (0.5 * shift[:, None] * jump).to(image.dtype).repeat(2, 1)
+    if change.requires_grad:
+        change.register_hook(lambda grad: grad if grad is None else grad.nan_to_num(0, 0, 0))
+    result = rows.index_add(0, torch.cat([pairs.own, pairs.other]), change)
+    return (result.unflatten(0, face.shape).movedim(-1, 1).contiguous(),)
 
 
 _edges = Op("planar_edge_gradients", Options, portable, f"{__name__}_kernels")
