@@ -1,5 +1,8 @@
 """Tensors in, tensors out. Each op runs as Triton kernels on CUDA and as PyTorch code elsewhere."""
 
+from rastergrad.ops.gaussians.blending import GaussianImage, blend_gaussians
+from rastergrad.ops.gaussians.harmonics import harmonic_colors
+from rastergrad.ops.gaussians.projection import ProjectedGaussians, project_gaussians
 from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
@@ -31,9 +34,11 @@ from rastergrad.ops.triangles.topology import opposite_vertices
 __all__ = [
     "CubeMap",
     "Fragments",
+    "GaussianImage",
     "NeighbourMap",
     "PointFragments",
     "PointImage",
+    "ProjectedGaussians",
     "Pyramid",
     "Sampler",
     "SparseConvTensor",
@@ -41,11 +46,13 @@ __all__ = [
     "TexturedImage",
     "Voxelization",
     "antialias",
+    "blend_gaussians",
     "blinn_phong",
     "composite",
     "cube_map",
     "face_normals",
     "grid_sample",
+    "harmonic_colors",
     "interpolate",
     "interpolate_with_derivatives",
     "mip_pyramid",
@@ -53,6 +60,7 @@ __all__ = [
     "opposite_vertices",
     "place_points",
     "point_spacing",
+    "project_gaussians",
     "rasterize",
     "rasterize_points",
     "rasterize_textured",

@@ -1,0 +1,1 @@
+"""Gaussian splats: projected to ellipses, coloured by spherical harmonics, and blended."""

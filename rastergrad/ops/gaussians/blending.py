@@ -1,0 +1,227 @@
+"""Projected Gaussians, blended from front to back."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops import checks
+from rastergrad.ops.gaussians import footprints as formulas
+from rastergrad.ops.gaussians.footprints import MIN_TRANSMITTANCE, Footprint
+from rastergrad.ops.gaussians.projection import ProjectedGaussians, check_count
+from rastergrad.ops.points.discs import Box
+from rastergrad.ops.portable.chunks import chunk_size, expand_runs, map_chunks, slices
+from rastergrad.ops.portable.rows import take
+from rastergrad.ops.runtime.definition import Tensors
+from rastergrad.ops.runtime.op import Op
+
+# The kernels hold so many channels of a tile in registers. More take several passes.
+CHANNELS_AT_ONCE = 64
+_TILE = 8
+_PIXELS = _TILE * _TILE
+
+
+class GaussianImage(NamedTuple):
+    color: Tensor  # [B, H, W, C], premultiplied by `alpha`
+    alpha: Tensor  # [B, H, W, 1]
+    depth: Tensor | None  # [B, H, W] of the centres, blended as a colour is
+
+
+class Options(NamedTuple):
+    height: int
+    width: int
+    segmented: bool  # whether the kernels' backward pass may share out a tile's list
+
+
+def blend_gaussians(
+    gaussians: ProjectedGaussians,
+    features: Tensor,
+    size: tuple[int, int],
+    *,
+    depth: bool = False,
+    near: Tensor | None = None,
+    far: Tensor | None = None,
+    absgrad: Tensor | None = None,
+) -> GaussianImage:
+    """Blends `features` [N, C] or [B, N, C] in the order of the Gaussians' depths.
+
+    Equal depths go by index. An alpha is at most 0.99, and counts from 1/255. A pixel ends before
+    the Gaussian that would leave it a transmittance of 1e-4. A Gaussian with a number that is not
+    finite is left out. With `depth`, the result has one; divided by alpha, it is the mean depth.
+    `near` and `far` [B, H, W] leave a pixel the Gaussians whose depth is in [near, far).
+
+    Differentiable in the centres, footprints, depths and features. `absgrad` [B, N, 2] is never
+    read: its gradient is the sum over pixels of the size of each pixel's gradient of the centre,
+    for x and y, which AbsGS (Ye et al.) densifies by.
+    """
+    where = "blend_gaussians"
+    centers = checks.geometry(where, "centers", gaussians.centers, ("B", "N", 2))
+    batch, count, _ = centers.shape
+    check_count(where, batch, count)
+    footprints = checks.geometry(where, "footprints", gaussians.footprints, (batch, count, 4))
+    depths = checks.geometry(where, "depths", gaussians.depths, (batch, count))
+    checks.floating(where, "features", features, (count, "C"), (1, count, "C"), (batch, count, "C"))
+    height, width = checks.image_size(where, "size", size)
+    bounds = [
+        bound if bound is None else _per_pixel(where, name, bound, (batch, height, width))
+        for name, bound in (("near", near), ("far", far))
+    ]
+    features = features if features.dim() == 3 else features[None]
+    if depth:
+        features = torch.cat([features.expand(batch, -1, -1), depths[..., None]], 2)
+    channels = features.shape[2]
+    if channels == 0:
+        raise ValueError(f"{where}: features must have a channel, unless depth is asked for")
+    if absgrad is not None:
+        checks.floating(where, "absgrad", absgrad, (batch, count, 2))
+        if channels > CHANNELS_AT_ONCE:
+            raise ValueError(
+                f"{where}: absgrad needs at most {CHANNELS_AT_ONCE} channels, got {channels}"
+            )
+
+    segmented = torch.is_grad_enabled() and not torch.are_deterministic_algorithms_enabled()
+    options, depths = Options(height, width, segmented), depths.detach()
+    if channels <= CHANNELS_AT_ONCE:
+        inputs = centers, footprints, depths, features, absgrad
+        color, alpha, *_ = _blend_gaussians(options, *inputs, *bounds)
+    else:
+        depths = depths.where(features.isfinite().all(2), torch.nan)  # left out of every pass
+        passes = [
+            _blend_gaussians(options, centers, footprints, depths, some, None, *bounds)
+            for some in features.split(CHANNELS_AT_ONCE, 2)
+        ]
+        color, alpha = torch.cat([each[0] for each in passes], 3), passes[0][1]
+    if depth:
+        return GaussianImage(color[..., :-1], alpha, color[..., -1])
+    return GaussianImage(color, alpha, None)
+
+
+def _per_pixel(where: str, name: str, bound: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    return checks.geometry(where, name, bound, shape, (1, *shape[1:])).detach().expand(shape)
+
+
+class Lists(NamedTuple):
+    """For each tile that Gaussians reach, those that do, nearest first. Long lists come first."""
+
+    tiles: Tensor  # [T] into the flattened [B, tiles down, tiles across]
+    starts: Tensor  # [T]
+    counts: Tensor  # [T]
+    gaussians: Tensor  # int32 into the flattened [B, N]: all lists, end to end
+
+
+def portable(options: Options, *inputs: Any) -> Tensors:
+    centers, footprints, depths, features, absgrad, near, far = inputs
+    (batch, _), channels = depths.shape, features.shape[2]
+    down, across = -(-options.height // _TILE), -(-options.width // _TILE)
+    usable = depths.isfinite() & features.isfinite().all(2)
+    lists = _tile_lists(options, centers.detach(), footprints.detach(), depths, usable)
+    pixel = torch.arange(_PIXELS, device=centers.device)
+
+    def blend(
+        part: slice, centers: Tensor, footprints: Tensor, features: Tensor, absgrad: Tensor | None
+    ) -> Tensor:
+        """Tensors here are [tiles, pixels, Gaussians]. Short lists repeat their last, unseen."""
+        tile, counts = lists.tiles[part, None, None], lists.counts[part, None, None]
+        slot = torch.arange(int(counts[:1].sum()), device=pixel.device)
+        index = lists.gaussians[lists.starts[part, None, None] + slot.minimum(counts - 1)].long()
+
+        def gathered(table: Tensor) -> Tensor:
+            rows = take(table, index.flatten() % max(len(table), 1))
+            return rows.view(*index.shape, table.shape[1])
+
+        row = tile // across % down * _TILE + pixel[:, None] // _TILE
+        column = tile % across * _TILE + pixel[:, None] % _TILE
+        center_x, center_y = gathered(centers).unbind(3)
+        x, y = (column + 0.5) - center_x, (row + 0.5) - center_y
+        if absgrad is not None:
+            x, y = map(_WithAbsgrad.apply, (x, y), gathered(absgrad).unbind(3))
+        a, b, c, opacity = gathered(footprints).unbind(3)
+        alpha = formulas.alpha_at(Footprint(a, b, c, opacity * (slot < counts)), x, y)
+        at = tile // (down * across), row.clamp(max=options.height - 1)
+        at += (column.clamp(max=options.width - 1),)
+        if near is not None:
+            alpha = alpha * (depths.flatten()[index] >= near[at])
+        if far is not None:
+            alpha = alpha * (depths.flatten()[index] < far[at])
+        transmittance = (1 - alpha).cumprod(2)
+        weight = alpha / (1 - alpha) * transmittance * (transmittance > MIN_TRANSMITTANCE)
+        # A product of matrices would be at the mercy of TF32 on CUDA.
+        colors = gathered(features)[:, 0].to(torch.float64 if weight.is_cuda else weight.dtype)
+        color = (weight.to(colors.dtype) @ colors).to(weight.dtype)
+        return torch.cat([color, weight.sum(2, keepdim=True)], 2)
+
+    features = features.to(torch.promote_types(features.dtype, centers.dtype))
+    tables = [t if t is None else t.flatten(0, 1) for t in (centers, footprints, features, absgrad)]
+    blended = map_chunks(blend, _parts(lists.counts), *tables)
+    tiles = blended.new_zeros(batch * down * across, _PIXELS, channels + 1)
+    tiles = tiles.index_copy(0, lists.tiles, blended)
+    image = tiles.view(batch, down, across, _TILE, _TILE, channels + 1).transpose(2, 3)
+    image = image.reshape(batch, down * _TILE, across * _TILE, channels + 1)
+    color, alpha = image[:, : options.height, : options.width].split([channels, 1], 3)
+    return color.contiguous(), alpha.contiguous()
+
+
+def _tile_lists(
+    options: Options, centers: Tensor, footprints: Tensor, depths: Tensor, usable: Tensor
+) -> Lists:
+    (batch, count), (height, width, _) = depths.shape, options
+    down, across = -(-height // _TILE), -(-width // _TILE)
+    footprint = Footprint(*footprints.flatten(0, 1).unbind(1))
+    x, y = centers.flatten(0, 1).unbind(1)
+    box = formulas.pixel_box(footprint, x, y, height, width)
+    drawn = (usable.flatten() & (box.top < box.bottom) & (box.left < box.right)).nonzero()[:, 0]
+    drawn = drawn[depths.flatten()[drawn].argsort(stable=True)]
+    box = take(box, drawn)
+    box = Box(box.top // _TILE, -(-box.bottom // _TILE), box.left // _TILE, -(-box.right // _TILE))
+    rows, found_tiles, found_gaussians = (box.bottom - box.top).long(), [], []
+    for part in slices(rows * (box.right - box.left), 8 * chunk_size(depths)):
+        # A band is the part of a Gaussian that lies in one row of tiles.
+        owner, step = expand_runs(rows[part])
+        gaussian, band = drawn[part][owner], take(take(box, part), owner)
+        row = band.top + step
+        top = (row * _TILE + 0.5) - y[gaussian]
+        left, right = formulas.span_between(take(footprint, gaussian), top, top + (_TILE - 1))
+        first = ((x[gaussian] + left + 0.5) / _TILE - 1).ceil().clamp(band.left, band.right).long()
+        end = ((x[gaussian] + right - 0.5) / _TILE + 1).floor().clamp(band.left, band.right).long()
+        owner, step = expand_runs((end - first).clamp(min=0))
+        first_tile = (gaussian // max(count, 1) * down + row) * across + first
+        found_tiles.append((first_tile[owner] + step).int())
+        found_gaussians.append(gaussian[owner].int())
+    entry_tiles = torch.cat(found_tiles)
+    counts = entry_tiles.bincount(minlength=batch * down * across)
+    tiles = counts.argsort(descending=True, stable=True)[: int(counts.count_nonzero())]
+    gaussians = torch.cat(found_gaussians)[entry_tiles.argsort(stable=True)]
+    return Lists(tiles, (counts.cumsum(0) - counts)[tiles], counts[tiles], gaussians)
+
+
+def _parts(counts: Tensor) -> Iterator[slice]:
+    """Runs of tiles with falling `counts` that fill a chunk once padded; always one."""
+    lengths, start = counts.tolist(), 0
+    while start < len(lengths):
+        tiles = max(2 * chunk_size(counts) // (_PIXELS * lengths[start]), 1)
+        yield slice(start, min(start + tiles, len(lengths)))
+        start += tiles
+    if not start:
+        yield slice(0, 0)
+
+
+class _WithAbsgrad(torch.autograd.Function):
+    """Passes on offsets [T, P, K], and gives `sink` [T, 1, K] the sizes of their gradients."""
+
+    @staticmethod
+    def forward(offsets: Tensor, sink: Tensor) -> Tensor:
+        return offsets.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.abs().sum(1, keepdim=True)
+
+
+_blend_gaussians = Op(
+    "blend_gaussians", Options, portable, f"{__name__}_kernels", keeps=(0, 1), extras=5
+)

@@ -1,0 +1,261 @@
+"""Projecting Gaussians on CUDA.
+
+A lane takes one Gaussian through every view, so it is read once and its gradient needs no atomics.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from rastergrad.ops.blocks.row_blocks import (
+    block_programs,
+    load_vector,
+    own_rows,
+    store_vector,
+    vector_where,
+)
+from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
+from rastergrad.ops.blocks.tiles import load_rows, stack4, store_rows, unstack4
+from rastergrad.ops.formulas import vectors as vector_formulas
+from rastergrad.ops.formulas.binder import for_triton
+from rastergrad.ops.formulas.vectors import Vector
+from rastergrad.ops.gaussians import ellipses as ellipse_formulas
+from rastergrad.ops.gaussians import optics as optics_formulas
+from rastergrad.ops.gaussians.ellipses import Ellipse, Matrix
+from rastergrad.ops.gaussians.footprints import Footprint
+from rastergrad.ops.gaussians.optics import Frame, Linearized
+from rastergrad.ops.runtime.definition import Backward, Tensors
+from rastergrad.ops.runtime.launch import Pointer, empty_like, kernel
+from rastergrad.ops.transforms.lenses import Lens
+from rastergrad.ops.transforms.rotations import Quaternion
+
+vectors, ellipses = for_triton(vector_formulas), for_triton(ellipse_formulas)
+optics = for_triton(optics_formulas)
+
+_WARPS = 8  # a Gaussian for each thread
+
+
+class Gaussians(NamedTuple):
+    """Or their gradients. There are either rotations and scales, or covariances."""
+
+    positions: Pointer
+    rotations: Pointer
+    scales: Pointer
+    covariances: Pointer
+    opacities: Pointer
+
+
+class Cameras(NamedTuple):
+    matrices: Pointer
+    focal: Pointer
+    center: Pointer
+    count: int
+
+
+class Projected(NamedTuple):
+    """Or its gradients."""
+
+    centers: Pointer
+    footprints: Pointer
+    depths: Pointer
+    radii: Pointer
+
+
+def _arguments(*inputs: Any) -> tuple[Gaussians, int, Cameras]:
+    *gaussians, matrices, focal, center = inputs
+    cameras = Cameras(matrices, focal, center, matrices.shape[0])
+    return Gaussians(*gaussians), gaussians[0].shape[0], cameras
+
+
+def forward(frame: Frame, *inputs: Any) -> Tensors:
+    gaussians, count, cameras = _arguments(*inputs)
+    like, shape = gaussians.positions, (cameras.count, count)
+    radii = like.new_empty(*shape, 2, dtype=torch.int32)
+    centers, footprints = like.new_empty(*shape, 2), like.new_empty(*shape, 4)
+    result = Projected(centers, footprints, like.new_empty(shape), radii)
+    _project(block_programs(1, count), result, gaussians, count, cameras, frame, num_warps=_WARPS)
+    return tuple(result)
+
+
+def backward(frame: Frame, call: Backward) -> Tensors:
+    gaussians, count, cameras = _arguments(*call.inputs)
+    *wanted, matrices, focal, center = call.wanted
+    grad_centers, grad_footprints, grad_depths, _ = call.grads
+    grads = Projected(grad_centers, grad_footprints, grad_depths, *call.kept)
+    found = Gaussians(*map(empty_like, wanted))
+    arguments = found, grads, gaussians, count, cameras, frame
+    programs, targets = block_programs(1, count), [matrices, focal, center]
+    return *found, *launch_scatter(
+        _project_backward, programs, targets, *arguments, num_warps=_WARPS
+    )
+
+
+@triton.jit
+def _load_shape(gaussians: Gaussians, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """A rotation and scales, or a covariance."""
+    if gaussians.covariances is None:
+        real, x, y, z = unstack4(load_rows(gaussians.rotations, row, mask, 4))
+        return Quaternion(real, Vector(x, y, z)), load_vector(gaussians.scales, row, mask)
+    else:
+        return Matrix(
+            load_vector(gaussians.covariances, 3 * row, mask),
+            load_vector(gaussians.covariances, 3 * row + 1, mask),
+            load_vector(gaussians.covariances, 3 * row + 2, mask),
+        )
+
+
+@triton.jit
+def _load_camera(cameras: Cameras, view: tl.tensor) -> tuple[Matrix, Vector, Lens]:
+    at = cameras.matrices + 16 * view
+    x = Vector(tl.load(at), tl.load(at + 1), tl.load(at + 2))
+    y = Vector(tl.load(at + 4), tl.load(at + 5), tl.load(at + 6))
+    z = Vector(tl.load(at + 8), tl.load(at + 9), tl.load(at + 10))
+    shift = Vector(tl.load(at + 3), tl.load(at + 7), tl.load(at + 11))
+    focal, center = cameras.focal + 2 * view, cameras.center + 2 * view
+    lens = Lens(tl.load(focal), tl.load(focal + 1), tl.load(center), tl.load(center + 1))
+    return Matrix(x, y, z), shift, lens
+
+
+@triton.jit
+def _ellipse(gaussians: Gaussians, shape: tl.tuple, across: Vector, down: Vector) -> Ellipse:
+    if gaussians.covariances is None:
+        return ellipses.from_axes(shape[0], shape[1], across, down)
+    else:
+        return ellipses.from_covariance(shape, across, down)
+
+
+@kernel
+def _project(
+    result: Projected, gaussians: Gaussians, count: int, cameras: Cameras, frame: Frame
+) -> None:
+    row, exists = own_rows(count)
+    position = load_vector(gaussians.positions, row, exists)
+    shape = _load_shape(gaussians, row, exists)
+    opacity = tl.load(gaussians.opacities + row, exists, other=0.0)
+    for view in range(cameras.count):
+        camera, shift, lens = _load_camera(cameras, view)
+        point = vectors.plus(ellipses.product(camera, position), shift)
+        seen = optics.linearize(point, lens, frame)
+        across = ellipses.transposed_product(camera, seen.across)
+        down = ellipses.transposed_product(camera, seen.down)
+        ellipse = _ellipse(gaussians, shape, across, down)
+        footprint = ellipses.footprint_of(ellipse, opacity, frame)
+        radius_x, radius_y = ellipses.radii(ellipse, footprint, seen, point.z, frame)
+
+        pair, drawn = view * count + row, radius_x > 0
+        center = tl.where(drawn[:, None], tl.join(seen.x, seen.y), 0.0)
+        store_rows(result.centers, pair, center, exists, 2)
+        packed = tl.where(drawn[:, None], stack4(*footprint), 0.0)
+        store_rows(result.footprints, pair, packed, exists, 4)
+        tl.store(result.depths + pair, tl.where(drawn, point.z, 0.0), exists)
+        store_rows(result.radii, pair, tl.join(radius_x, radius_y), exists, 2)
+
+
+@triton.jit
+def _load_grad(array: Pointer, pair: tl.tensor, drawn: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    if array is None:
+        return tl.zeros([pair.shape[0], COUNT], tl.float32)
+    else:
+        return load_rows(array, pair, drawn, COUNT)
+
+
+@triton.jit
+def _add(total: Vector, term: Vector, drawn: tl.tensor) -> Vector:
+    return vectors.plus(total, vector_where(drawn, term, 0.0))
+
+
+@triton.jit
+def _add_to_camera(target: Pointer, first: tl.tensor, terms: tl.tensor, drawn: tl.tensor) -> None:
+    """Sums `terms` [N, C] into as many consecutive elements."""
+    column = tl.arange(0, terms.shape[1])
+    total = tl.sum(tl.where(drawn[:, None], terms, 0.0), 0)
+    scatter_add(target, first + column, total, total != 0)
+
+
+@kernel
+def _project_backward(
+    grad_matrices: Pointer,
+    grad_focal: Pointer,
+    grad_center: Pointer,
+    found: Gaussians,
+    grads: Projected,
+    gaussians: Gaussians,
+    count: int,
+    cameras: Cameras,
+    frame: Frame,
+) -> None:
+    row, exists = own_rows(count)
+    position = load_vector(gaussians.positions, row, exists)
+    shape = _load_shape(gaussians, row, exists)
+    opacity = tl.load(gaussians.opacities + row, exists, other=0.0)
+    zero = tl.zeros_like(opacity)
+    nothing = Vector(zero, zero, zero)
+    sum_position, sum_opacity = nothing, zero
+    sum_real, sum_imaginary, sum_scales = zero, nothing, nothing
+    sum_covariance = Matrix(nothing, nothing, nothing)
+    for view in range(cameras.count):
+        camera, shift, lens = _load_camera(cameras, view)
+        point = vectors.plus(ellipses.product(camera, position), shift)
+        seen = optics.linearize(point, lens, frame)
+        across = ellipses.transposed_product(camera, seen.across)
+        down = ellipses.transposed_product(camera, seen.down)
+        ellipse = _ellipse(gaussians, shape, across, down)
+
+        pair = view * count + row
+        drawn = tl.load(grads.radii + 2 * pair, exists, other=0) > 0
+        grad_footprint = Footprint(*unstack4(_load_grad(grads.footprints, pair, drawn, 4)))
+        grad_ellipse, grad_opacity = ellipses.footprint_of_vjp(
+            ellipse, opacity, frame, grad_footprint
+        )
+        sum_opacity += tl.where(drawn, grad_opacity, 0.0)
+        if gaussians.covariances is None:
+            grad_rotation, grad_scales, grad_across, grad_down = ellipses.from_axes_vjp(
+                shape[0], shape[1], across, down, grad_ellipse
+            )
+            sum_real += tl.where(drawn, grad_rotation.real, 0.0)
+            sum_imaginary = _add(sum_imaginary, grad_rotation.imaginary, drawn)
+            sum_scales = _add(sum_scales, grad_scales, drawn)
+        else:
+            grad_covariance, grad_across, grad_down = ellipses.from_covariance_vjp(
+                shape, across, down, grad_ellipse
+            )
+            sum_covariance = Matrix(
+                _add(sum_covariance.x, grad_covariance.x, drawn),
+                _add(sum_covariance.y, grad_covariance.y, drawn),
+                _add(sum_covariance.z, grad_covariance.z, drawn),
+            )
+
+        grad_x, grad_y = tl.split(_load_grad(grads.centers, pair, drawn, 2))
+        in_camera = ellipses.product(camera, grad_across), ellipses.product(camera, grad_down)
+        grad_seen = Linearized(grad_x, grad_y, *in_camera)
+        grad_point, grad_lens = optics.linearize_vjp(point, lens, frame, grad_seen)
+        if grads.depths is not None:
+            grad_depth = tl.load(grads.depths + pair, drawn, other=0.0)
+            grad_point = Vector(grad_point.x, grad_point.y, grad_point.z + grad_depth)
+        sum_position = _add(sum_position, ellipses.transposed_product(camera, grad_point), drawn)
+
+        if grad_matrices is not None:
+            by_jacobian = ellipses.matrix_sum(
+                ellipses.outer(seen.across, grad_across), ellipses.outer(seen.down, grad_down)
+            )
+            grad_camera = ellipses.matrix_sum(by_jacobian, ellipses.outer(grad_point, position))
+            for axis in tl.static_range(3):
+                terms = stack4(*grad_camera[axis], grad_point[axis])
+                _add_to_camera(grad_matrices, 16 * view + 4 * axis, terms, drawn)
+        if grad_focal is not None:
+            by_focal = tl.join(grad_lens.focal_x, grad_lens.focal_y)
+            _add_to_camera(grad_focal, 2 * view, by_focal, drawn)
+        if grad_center is not None:
+            by_center = tl.join(grad_lens.center_x, grad_lens.center_y)
+            _add_to_camera(grad_center, 2 * view, by_center, drawn)
+
+    store_vector(found.positions, row, sum_position, exists)
+    store_vector(found.scales, row, sum_scales, exists)
+    for axis in tl.static_range(3):
+        store_vector(found.covariances, 3 * row + axis, sum_covariance[axis], exists)
+    if found.rotations is not None:
+        store_rows(found.rotations, row, stack4(sum_real, *sum_imaginary), exists, 4)
+    if found.opacities is not None:
+        tl.store(found.opacities + row, sum_opacity, exists)

@@ -1,0 +1,47 @@
+import torch
+
+from rastergrad import ops
+
+
+def gaussians(count):
+    """Positions, rotations, scales and opacities, in front of `cameras`."""
+    positions = (2 * torch.rand(count, 3) - 1) + torch.tensor([0, 0, 3.0])
+    scales = 0.1 + 0.4 * torch.rand(count, 3)
+    return [positions, torch.randn(count, 4), scales, 0.1 + 0.8 * torch.rand(count)]
+
+
+def cameras(batch, size):
+    """`camera_from_world`, `focal` and `center`. The matrices shear a little."""
+    matrices = torch.eye(4) + 0.05 * torch.randn(batch, 4, 4)
+    sides = torch.tensor(size[::-1])
+    return [matrices, sides * (1 + 0.2 * torch.rand(batch, 2)), sides / 2 + torch.rand(batch, 2)]
+
+
+def project_gaussians(device, scale):
+    def call(positions, rotations, scales, opacities, *views):
+        size = 5 * scale, 9
+        projected = ops.project_gaussians(positions, (rotations, scales), opacities, *views, size)
+        return projected[:3]
+
+    return call, [*gaussians(6 * scale), *cameras(2, (5 * scale, 9))]
+
+
+def harmonic_colors(device, scale):
+    count = 6 * scale
+    return ops.harmonic_colors, [torch.randn(count, 4, 3), torch.randn(count, 3), torch.randn(2, 3)]
+
+
+def blend_gaussians(device, scale):
+    count, size = 6 * scale, (5 * scale, 9)
+    depths, radii = torch.rand(1, count).to(device), torch.ones(1, count, 2).int().to(device)
+
+    def call(centers, footprints, features):
+        projected = ops.ProjectedGaussians(centers, footprints, depths, radii)
+        return ops.blend_gaussians(projected, features, size)[:2]
+
+    centers = torch.rand(1, count, 2) * torch.tensor(size[::-1])
+    footprints = torch.tensor([0.2, -0.1, 0.2, 0.3]) + 0.2 * torch.rand(1, count, 4)
+    return call, [centers, footprints, torch.rand(count, 3)]
+
+
+EXERCISES = [project_gaussians, harmonic_colors, blend_gaussians]
