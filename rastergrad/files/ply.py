@@ -5,15 +5,17 @@ and also notices truncation, so the rows are read here, by NumPy.
 """
 
 import re
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rastergrad.files.images import to_bytes
-from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
+from rastergrad.files.model import linear_colors, vertex_opacities
+from rastergrad.render.srgb import linear_to_srgb
 
 _TYPES = {"char": "i1", "short": "i2", "int": "i4", "float": "f4", "double": "f8"}
 _TYPES |= {"uchar": "u1", "ushort": "u2", "uint": "u4"}
@@ -59,17 +61,26 @@ def read_ply(path: Path) -> tuple[dict[str, Element], list[str]]:
     is_text, layout = _read_header([line.split() for line in lines if line.strip()])
     body = memoryview(data)[end.end() :]
     if is_text:  # from here on, a binary file of doubles
-        body = np.fromstring(bytes(body).strip(), sep=" ").data.cast("B")
+        text = bytes(body).strip(b" \t\r\n\0\x1a")
+        _check_first_rows(text, layout)
+        body = np.fromstring(text, sep=" ").data.cast("B")
     elements = {}
     for name, count, properties in layout:
         least = sum((p.stored_size or p.stored).itemsize for p in properties) * count
         if count < 0 or least > len(body):
             raise ValueError(f"truncated, or a wrong count: it cannot hold {count} {name} rows")
-        elements[name], used = _read_even_rows(body, count, properties) or _read_uneven_rows(
-            body, count, properties, name
-        )
+        rows = _read_even_rows(body, count, properties)
+        elements[name], used = rows or _read_uneven_rows(body, count, properties, name)
         body = body[used:]
-    return elements, [line[8:].strip() for line in lines if line.startswith("comment ")]
+    # Binary files may end in a line break, or be padded.
+    if len(body) and (is_text or bytes(body).strip(b" \r\n\0")):
+        cause = "holds more than its header declares"
+        if not is_text and any(0 < count <= len(body) for _, count, _ in layout):
+            raise ValueError(f"{cause}; is a property missing there, or a count too low?")
+        warnings.warn(f"{path}: {cause}, and the rest is left out", stacklevel=2)
+    return elements, [
+        line[8:].strip() for line in lines if line.startswith(("comment ", "comment\t"))
+    ]
 
 
 def vertex_positions(elements: dict[str, Element]) -> np.ndarray:  # [V, 3]
@@ -79,26 +90,29 @@ def vertex_positions(elements: dict[str, Element]) -> np.ndarray:  # [V, 3]
     return positions
 
 
-def vertex_colors(vertex: Element) -> Tensor | None:  # [V, 3] linear light
+def colors(element: Element) -> np.ndarray | None:  # [rows, 3] linear light
     for names in COLOR_NAMES, [f"diffuse_{name}" for name in COLOR_NAMES], "rgb":
-        if (stored := vertex.columns(*names)) is not None:
-            # Writers put 0..255 into wider types too.
-            top = next((top for top in (1, 255) if stored.max(initial=0) <= top), 65535)
-            top = max(top, 255) if stored.dtype.kind != "f" else top
-            return srgb_to_linear(torch.from_numpy(stored.astype(np.float32)) / top)
+        if (stored := element.columns(*names)) is not None:
+            return linear_colors(stored)
     return None
 
 
-def color_columns(colors: Tensor) -> dict[str, np.ndarray]:
-    """The inverse of `vertex_colors`."""
-    stored = to_bytes(linear_to_srgb(colors.detach().float())).cpu().numpy()
+def opacities(element: Element) -> np.ndarray | None:  # [rows, 1]
+    stored = element.columns("alpha")
+    return None if stored is None else vertex_opacities(stored)
+
+
+def color_columns(linear: Tensor) -> dict[str, np.ndarray]:
+    """The inverse of `colors`."""
+    stored = to_bytes(linear_to_srgb(linear.detach().float())).cpu().numpy()
     return dict(zip(COLOR_NAMES, stored.T, strict=True))
 
 
-def encode_ply(elements: dict[str, dict[str, np.ndarray]]) -> bytes:
+def encode_ply(elements: dict[str, dict[str, np.ndarray]], comments: Sequence[str] = ()) -> bytes:
     """A binary file from each element's columns: [rows] for numbers, [rows, K] for lists."""
     names = {np.dtype(code): name for name, code in _TYPES.items()}
     header, body = ["ply", "format binary_little_endian 1.0"], []
+    header += [f"comment {comment}" for comment in comments]
     for element, columns in elements.items():
         count = len(next(iter(columns.values())))
         header.append(f"element {element} {count}")
@@ -138,6 +152,21 @@ def _read_header(lines: list[list[str]]) -> tuple[bool, list[tuple[str, int, lis
             kind = "double" if encoding == "ascii" and "float" in words[-2] else words[-2]
             layout[-1][2].append(_Property(words[-1], declared(kind), stored(kind), size))
     return encoding == "ascii", [element for element in layout if element[2]]
+
+
+def _check_first_rows(text: bytes, layout: list[tuple[str, int, list[_Property]]]) -> None:
+    """An undeclared column would shift every later number."""
+    rows, first = list(filter(bytes.strip, text.splitlines())), 0
+    for name, count, properties in layout if len(rows) >= sum(row[1] for row in layout) else ():
+        words, declared = rows[first].split() if count > 0 else [], 0
+        for each in properties:
+            is_list = each.stored_size is not None and declared < len(words)
+            declared += 1 + (int(float(words[declared])) if is_list else 0)
+        if len(words) > declared:
+            raise ValueError(
+                f"a {name} row has {len(words)} columns, and the header declares {declared}"
+            )
+        first += count
 
 
 def _read_even_rows(

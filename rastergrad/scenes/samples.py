@@ -34,7 +34,7 @@ def knot(texels: int = 256, *, along: int = 360, around: int = 40) -> Mesh:
 
 def fish(texels: int = 256, *, along: int = 80, around: int = 48) -> Mesh:
     """A clownfish that faces +x with y up, about 2 long. Its texture is `texels` × `texels`."""
-    # Rings crowd at the ends, where the outline turns fastest.
+    # Rings crowd at the ends, where the profile bends fastest.
     u = (1 - torch.linspace(0, math.pi, along).cos()) / 2
     rings = _fish_surface(u[:, None], torch.arange(around) / around)
     return _tube(rings, u, Texture(_fish_skin(texels), wrap=("border", "repeat")))
@@ -46,7 +46,8 @@ def fish_scan(count: int = 10_000) -> PointCloud:
     mesh, generator = fish(), torch.Generator().manual_seed(0)
     assert mesh.uv is not None
     corners = mesh.vertices[mesh.faces]
-    areas = torch.linalg.cross(*(corners[:, 1:] - corners[:, :1]).unbind(1)).norm(dim=1)
+    a, b, c = corners.unbind(1)
+    areas = torch.linalg.cross(b - a, c - a).norm(dim=1)
     face = areas.multinomial(count, replacement=True, generator=generator)
     weights = F.normalize(torch.empty(count, 3, 1).exponential_(generator=generator), p=1)
     colors = mesh.texture((weights * mesh.uv[mesh.uv_faces][face]).sum(1)[None, None])[0, 0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rastergrad.ops import checks
+from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.environment import Environment
@@ -14,7 +15,7 @@ from rastergrad.render.lights import Color, Shader, Surface
 from rastergrad.render.merged_cloud import MergedCloud
 from rastergrad.render.merged_mesh import MergedMesh
 from rastergrad.render.mesh import Mesh, bounding_box
-from rastergrad.render.parameters import as_floats, hold
+from rastergrad.render.parameters import as_floats, hold, on_device
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.pose import Pose, placed
 from rastergrad.render.rendering import Rendering, finished
@@ -54,27 +55,31 @@ class Scene(nn.Module):
         if name not in self.poses and (hasattr(self, name) or hasattr(self.poses, name)):
             raise ValueError(f"Scene: an object's name must be a free attribute, got {name!r}")
         if not self.poses:
-            self.to(_points_of(thing).device)
+            on_device(self, _points_of(thing).device)
+        if isinstance(thing, Mesh) and not is_transformed():
+            thing.prepare_shading()  # so that a render can be compiled whole
         self.add_module(name, thing)
         if pose is not None or name not in self.poses:
-            self.poses[name] = (pose or Pose()).to(_points_of(thing).device)
+            self.poses[name] = on_device(pose or Pose(), _points_of(thing).device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Mesh | PointCloud):
             self.add(name, value)
         elif name == "lights":
-            super().__setattr__(name, nn.ModuleList(value).to(self._device))
+            super().__setattr__(name, on_device(nn.ModuleList(value), self._device))
         elif name == "background" and isinstance(value, Environment):
-            self._parameters.pop(name, None)
-            self._buffers.pop(name, None)
-            super().__setattr__(name, value.to(self._device))
+            if hasattr(self, name):
+                delattr(self, name)
+            super().__setattr__(name, on_device(value, self._device))
         elif name == "background":
-            hold(
-                self,
-                name,
-                None if value is None else as_floats(value).to(self._device),
-                trainable=False,
-            )
+            color = None if value is None else as_floats(value).to(self._device)
+            if color is not None:
+                shapes = (), ("C",), ("H", "W", "C"), ("B", "H", "W", "C")
+                checks.floating("Scene", "background", color, *shapes)
+            old = getattr(self, name, None)
+            hold(self, name, color, trainable=isinstance(old, nn.Parameter) and old.requires_grad)
+        elif name != "poses" and name in getattr(self, "poses", ()):
+            self.add(name, value)  # which refuses it
         else:
             super().__setattr__(name, value)
 
@@ -94,7 +99,8 @@ class Scene(nn.Module):
         return sorted(self.poses, key=lambda name: isinstance(getattr(self, name), PointCloud))
 
     @property
-    def bounds(self) -> Tensor:  # [2, 3] least and greatest corner, as posed
+    def bounds(self) -> Tensor:
+        """The least and greatest corner of the posed objects, [2, 3]."""
         with torch.no_grad():
             parts = [
                 placed([_points_of(getattr(self, name))], [pose]).reshape(-1, 3)
@@ -112,8 +118,9 @@ class Scene(nn.Module):
         shader: Shader | None = None,
         layers: int | None = None,
     ) -> Rendering:
-        """Colour, alpha and depth, differentiable in everything in the scene and in the cameras.
+        """Colour [B, H, W, C], alpha [B, H, W, 1] and depth [B, H, W], for B cameras.
 
+        They are differentiable in everything in the scene, and in the cameras.
         The background goes into the colour; alpha stays that of the objects. A `shader` takes the
         place of the lights. `supersample` n draws n × n samples in each pixel. For `layers`, see
         `TextureRenderer`.
@@ -141,7 +148,8 @@ class Scene(nn.Module):
         options = DrawOptions(shader, layers, supersample, normals, object_ids)
         device, batched = _points_of((meshes or clouds)[0]).device, []
         if meshes:
-            mesh = MergedMesh(meshes, placed([mesh.vertices for mesh in meshes], mesh_poses))
+            vertices = placed([mesh.vertices for mesh in meshes], mesh_poses)
+            mesh = MergedMesh(meshes, vertices, [pose.scale for pose in mesh_poses])
             batched += mesh.batched
         if clouds:
             positions = placed([cloud.positions for cloud in clouds], cloud_poses)
@@ -159,8 +167,9 @@ class Scene(nn.Module):
 
     def _posed(self, kind: type) -> tuple[list[Any], list[Pose]]:
         """The objects of one kind, and their poses."""
-        names = [name for name in self.poses if isinstance(self._modules[name], kind)]
-        return [self._modules[name] for name in names], [self.poses[name] for name in names]
+        objects = [(getattr(self, name), pose) for name, pose in self.poses.items()]
+        chosen = [(thing, pose) for thing, pose in objects if isinstance(thing, kind)]
+        return [thing for thing, _ in chosen], [pose for _, pose in chosen]
 
     def _empty_mesh(self, device: torch.device) -> Mesh:
         """With the background's channels, and on its device."""
@@ -180,7 +189,8 @@ class Scene(nn.Module):
     def _background(self, cameras: Camera, color: Tensor) -> Tensor:
         background = self.background
         if isinstance(background, Environment):
-            background = background(*(rays.to(color.dtype) for rays in cameras.rays()))
+            directions, derivatives = cameras.rays()
+            background = background(directions.to(color.dtype), derivatives.to(color.dtype))
         views, *image = color.shape
         shapes = (), image[-1:], image, (1, *image), (views, *image)
         checks.floating("Scene", "background", background, *shapes)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from model_files import assert_near, normals_seen
 from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
 
 import rastergrad as rg
@@ -248,3 +249,12 @@ def test_bad_options(shoot, option, message):
 def test_real_captures(data, name, least):
     folder = data / "captures" / name
     assert rg.fit_texture(folder / "mesh.ply", folder, hold_out=4).psnr(held_out=True) > least
+
+
+def test_mixed_winding_changes_nothing(shoot):
+    clean = sphere()
+    faces = clean.faces.flip(1).where(torch.rand(len(clean.faces), 1) < 1 / 3, clean.faces)
+    mixed = rg.Mesh(clean.vertices, faces, normals=clean.vertices)
+    first, second = (fit(mesh, *shoot, size=64).mesh for mesh in (clean, mixed))
+    assert psnr(second, TRUTH) == pytest.approx(psnr(first, TRUTH), abs=0.3)
+    assert_near(normals_seen(second), normals_seen(mixed), 1e-4)
