@@ -8,6 +8,7 @@ from rastergrad.files.errors import FileError
 from rastergrad.files.images import read_image, write_image
 from rastergrad.files.meshes import load_mesh, save_mesh
 from rastergrad.files.points import load_points, save_points
+from rastergrad.files.splats.formats import load_gaussians, save_gaussians
 from rastergrad.fitting.measures import iou, psnr, solid_mask
 from rastergrad.fitting.photography import photograph
 from rastergrad.fitting.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
@@ -15,6 +16,7 @@ from rastergrad.fitting.texture.fit import fit_texture
 from rastergrad.fitting.texture.results import TextureFit
 from rastergrad.render.camera import Camera
 from rastergrad.render.environment import Environment
+from rastergrad.render.gaussians import Gaussians
 from rastergrad.render.lights import (
     AmbientLight,
     DirectionalLight,
@@ -43,6 +45,7 @@ __all__ = [
     "DirectionalLight",
     "Environment",
     "FileError",
+    "Gaussians",
     "Material",
     "Mesh",
     "PointCloud",
@@ -65,6 +68,7 @@ __all__ = [
     "laplacian_loss",
     "linear_to_srgb",
     "load_capture",
+    "load_gaussians",
     "load_mesh",
     "load_points",
     "montage",
@@ -73,6 +77,7 @@ __all__ = [
     "photograph",
     "psnr",
     "read_image",
+    "save_gaussians",
     "save_mesh",
     "save_points",
     "show",

@@ -16,17 +16,22 @@ _AXES = {
 
 
 def add_to(commands: Any) -> None:
-    summary = "Draw a mesh or a point cloud, framed automatically."
+    summary = "Draw a mesh, a point cloud or Gaussian splats, framed automatically."
     parser = commands.add_parser("render", help=summary, description=summary)
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="OBJ, PLY, glTF, GLB, STL or Draco file")
+    add(
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="OBJ, PLY, glTF, GLB, STL, Draco, SPZ, SOG or .splat",
+    )
     add("-o", "--output", type=Path, required=True, metavar="OUT.png", help="or .jpg, .exr, .gif")
     add("--size", type=int, default=512, metavar="N", help="picture side (default: 512)")
     turn = f"frames in one turn (default for a GIF: {TURNTABLE_FRAMES})"
     add("--turntable", type=int, nargs="?", const=TURNTABLE_FRAMES, metavar="N", help=turn)
     add("--azimuth", type=float, default=30.0, metavar="DEGREES", help="default: 30")
     add("--elevation", type=float, default=20.0, metavar="DEGREES", help="default: 20")
-    add("--up", choices=_AXES, default="y", help="default: y; write a negative one as --up=-y")
+    add("--up", choices=_AXES, help="default: y, or for most splats -y, written --up=-y")
     add("--root", type=Path, metavar="DIR", help="another folder whose files the model may name")
     add("--device", default="cpu", metavar="D", help="such as cuda (default: cpu)")
     parser.set_defaults(run=run)
@@ -42,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             frames=usual if arguments.turntable is None else arguments.turntable,
             azimuth=arguments.azimuth,
             elevation=arguments.elevation,
-            up=_AXES[arguments.up],
+            up=_AXES.get(arguments.up),
             root=arguments.root,
             device=arguments.device,
             progress=progress,

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -92,14 +93,17 @@ def rasterization(
     else:
         shapes = by_scene("covars", covars, 3, 3)
     lenses = Ks.diagonal(dim1=-2, dim2=-1)[..., :2], Ks[..., :2, 2]
-    views = [_by_scene(each, lead) for each in (viewmats, *lenses)]
-    scenes = zip(
-        _by_scene(means, lead), shapes, by_scene("opacities", opacities), *views, strict=True
-    )
+    views = zip(*(_by_scene(each, lead) for each in (viewmats, *lenses)), strict=True)
+    scenes = _by_scene(means, lead), shapes, by_scene("opacities", opacities), views
     projections = [
         ops.project_gaussians(
-            *scene,  # type: ignore[call-arg]
-            size=size,
+            positions,
+            shape,
+            opacity,
+            poses,
+            focal,
+            center,
+            size,
             projection=_PROJECTIONS[camera_model],
             near=near_plane,
             far=far_plane,
@@ -107,7 +111,7 @@ def rasterization(
             antialiased=rasterize_mode == "antialiased",
             min_radius=radius_clip,
         )
-        for scene in scenes
+        for positions, shape, opacity, (poses, focal, center) in zip(*scenes, strict=True)
     ]
     projected = ops.ProjectedGaussians(*map(_joined, zip(*projections, strict=True)))
 
@@ -151,8 +155,8 @@ def _by_scene(tensor: Tensor, lead: tuple[int, ...]) -> tuple[Tensor, ...]:
     return tensor.flatten(0, len(lead) - 1).unbind() if lead else (tensor,)
 
 
-def _joined(parts: Any) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)  # type: ignore[no-any-return]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _with_lead(tensor: Tensor, lead: tuple[int, ...], cameras: int) -> Tensor:
@@ -178,7 +182,7 @@ def _harmonic_colors(
 ) -> Tensor:
     """[scenes · C, N, D]."""
     lead, each = tuple(means.shape[:-2]), (means.shape[-2], "K", "D")
-    allowed = each, (*lead, *each), (*viewmats.shape[:-2], *each)
+    allowed: Any = each, (*lead, *each), (*viewmats.shape[:-2], *each)
     checks.floating("rasterization", "colors", colors, *allowed)
     eyes = -(viewmats[..., :3, :3] * viewmats[..., :3, 3:]).sum(-2)
     harmonics = [colors] * len(projections) if colors.dim() == 3 else _by_scene(colors, lead)

@@ -17,14 +17,16 @@ from rastergrad.files.images import write_image
 from rastergrad.files.meshes import read_model, reading
 from rastergrad.files.model import LOOSE_POINTS
 from rastergrad.files.points import read_cloud
+from rastergrad.files.splats.formats import holds_gaussians, read_gaussians, splat_file
 from rastergrad.ops import checks
 from rastergrad.render.camera import Camera
+from rastergrad.render.gaussians import Gaussians
 from rastergrad.render.lights import Surface, dot
 from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.render.mesh_fields import DEFAULT_GREY
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.scenes.framing import zoomed_to
-from rastergrad.scenes.scene import Scene
+from rastergrad.scenes.scene import Scene, Thing
 
 MAX_SIZE = 8192
 MAX_PIXELS = 1 << 28  # in all frames
@@ -50,17 +52,18 @@ def render_file(
     frames: int = 1,
     azimuth: float = 30.0,
     elevation: float = 20.0,
-    up: Sequence[float] = (0.0, 1.0, 0.0),
+    up: Sequence[float] | None = None,
     root: PathLike | None = None,
     device: torch.device | str = "cpu",
     progress: Progress = quietly,
 ) -> None:
-    """Draw a model's faces and points on white. Several `frames` go once around `up`, as a GIF.
+    """Draw faces, points or Gaussians on white. Several `frames` go once around `up`, as a GIF.
 
     Angles are in degrees. A mesh is lit from the camera; a cloud without colours is coloured by
-    height. `root` is as in `load_mesh`.
+    height. `up` is y by default, but -y for Gaussians other than SPZ's. `root` is as in
+    `load_mesh`.
     """
-    model, output = Path(model), Path(output)
+    model, output = splat_file(Path(model)), Path(output)
     _check_request(output, size, frames, azimuth, elevation)
     device = checks.device("render_file", device)
     check_writable([output])
@@ -69,6 +72,8 @@ def render_file(
     extent = torch.cat([_extent(thing) for thing in drawn.values()])
     if not len(extent):
         raise FileError(model, "holds nothing to draw")
+    if up is None:
+        up = 0.0, -1.0 if "splats" in drawn and model.suffix.lower() != ".spz" else 1.0, 0.0
     cloud = drawn.get("cloud")
     if isinstance(cloud, PointCloud) and (cloud.features == DEFAULT_GREY).all():
         _color_by_height(cloud, extent.to(cloud.positions), cloud.positions.new_tensor(up))
@@ -111,10 +116,12 @@ def _check_request(output: Path, size: int, frames: int, *angles: float) -> None
         raise ValueError(f"render_file: azimuth and elevation must be finite, got {angles}")
 
 
-def _load(path: Path, root: PathLike | None) -> tuple[dict[str, Mesh | PointCloud], list[Path]]:
-    """Its "mesh" and its "cloud", where it has them, and the files that it names."""
-    drawn: dict[str, Mesh | PointCloud] = {}
+def _load(path: Path, root: PathLike | None) -> tuple[dict[str, Thing], list[Path]]:
+    """Its "mesh", "cloud" and "splats", where it has them, and the files that it names."""
+    drawn: dict[str, Thing] = {}
     with reading(path, root) as references:
+        if holds_gaussians(path):
+            return {"splats": read_gaussians(references)}, references.found
         with suppress(NoFaces):
             drawn["mesh"] = make_mesh(read_model(references))
         if not drawn or LOOSE_POINTS in references.left_out:
@@ -128,7 +135,7 @@ def _load(path: Path, root: PathLike | None) -> tuple[dict[str, Mesh | PointClou
     return drawn, references.found
 
 
-def _extent(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
+def _extent(model: Thing) -> Tensor:  # [N, 3]
     """The points that must be in the frame."""
     points = model.vertices[model.faces.unique()] if isinstance(model, Mesh) else model.positions
     points = points[points.isfinite().all(1)]
@@ -138,7 +145,8 @@ def _extent(model: Mesh | PointCloud) -> Tensor:  # [N, 3]
     low, high = (points.kthvalue(rank, 0).values for rank in (1 + stray, len(points) - stray))
     points = points[((points >= low) & (points <= high)).all(1)]
     # In a small cloud the discs reach well beyond their centres.
-    reach = model.radii.nan_to_num(posinf=0.0).median()
+    radii = 2 * model.scales.amax(1) if isinstance(model, Gaussians) else model.radii
+    reach = radii.nan_to_num(posinf=0.0).median()
     return points if stray else torch.cat([points - reach, points + reach])
 
 

@@ -3,6 +3,7 @@
 from rastergrad.ops.gaussians.blending import GaussianImage, blend_gaussians
 from rastergrad.ops.gaussians.harmonics import harmonic_colors
 from rastergrad.ops.gaussians.projection import ProjectedGaussians, project_gaussians
+from rastergrad.ops.images.similarity import ssim
 from rastergrad.ops.points.compositing import composite
 from rastergrad.ops.points.rasterization import PointFragments, rasterize_points
 from rastergrad.ops.points.spacing import point_spacing
@@ -68,6 +69,7 @@ __all__ = [
     "sample_texture",
     "sparse_conv",
     "splat_points",
+    "ssim",
     "texture_array",
     "transform_points",
     "unit_vectors",

@@ -11,8 +11,10 @@ from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions, drawing_cameras
 from rastergrad.render.environment import Environment
+from rastergrad.render.gaussians import Gaussians
 from rastergrad.render.lights import Color, Shader, Surface
 from rastergrad.render.merged_cloud import MergedCloud
+from rastergrad.render.merged_gaussians import MergedGaussians, over_in_srgb
 from rastergrad.render.merged_mesh import MergedMesh
 from rastergrad.render.mesh import Mesh, bounding_box
 from rastergrad.render.parameters import as_floats, hold, on_device
@@ -21,11 +23,13 @@ from rastergrad.render.pose import Pose, placed
 from rastergrad.render.rendering import Rendering, finished
 from rastergrad.render.texture_renderer import draw_mesh
 
+Thing = Mesh | PointCloud | Gaussians
+
 
 class Scene(nn.Module):
-    """Meshes and point clouds by name: `Scene(cow=mesh)` has `scene.cow` and `scene.poses.cow`.
+    """Meshes, clouds and Gaussians by name: `Scene(cow=mesh)` has `scene.cow`, `scene.poses.cow`.
 
-    Without `lights` meshes show their own colours; points always do. The `background` is a colour
+    Without `lights` meshes show their own colours; the rest always do. The `background` is a colour
     [C], an image [H, W, C] or [B, H, W, C] of the cameras' size, or an `Environment`. Poses, lights
     and the background are frozen until their `requires_grad_()`.
     """
@@ -39,7 +43,7 @@ class Scene(nn.Module):
         *,
         lights: Sequence[nn.Module] = (),
         background: Color | Environment | None = None,
-        **objects: Mesh | PointCloud,
+        **objects: Thing,
     ) -> None:
         super().__init__()
         self.poses = nn.ModuleDict()
@@ -47,11 +51,11 @@ class Scene(nn.Module):
             self.add(name, thing)
         self.lights, self.background = lights, background
 
-    def add(self, name: str, thing: Mesh | PointCloud, pose: Pose | None = None) -> None:
+    def add(self, name: str, thing: Thing, pose: Pose | None = None) -> None:
         """Put an object in the scene. One object may stand in it under several names."""
-        if not isinstance(thing, Mesh | PointCloud):
+        if not isinstance(thing, Thing):
             kind = type(thing).__name__
-            raise ValueError(f"Scene: {name} must be a Mesh or a PointCloud, got {kind}")
+            raise ValueError(f"Scene: {name} must be a Mesh, a PointCloud or Gaussians, got {kind}")
         if name not in self.poses and (hasattr(self, name) or hasattr(self.poses, name)):
             raise ValueError(f"Scene: an object's name must be a free attribute, got {name!r}")
         if not self.poses:
@@ -63,7 +67,7 @@ class Scene(nn.Module):
             self.poses[name] = on_device(pose or Pose(), _points_of(thing).device)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Mesh | PointCloud):
+        if isinstance(value, Thing):
             self.add(name, value)
         elif name == "lights":
             super().__setattr__(name, on_device(nn.ModuleList(value), self._device))
@@ -95,8 +99,13 @@ class Scene(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        """The objects' names, in the order of their ids: meshes first, and then point clouds."""
-        return sorted(self.poses, key=lambda name: isinstance(getattr(self, name), PointCloud))
+        """The objects' names, in the order of their ids: meshes, point clouds, and Gaussians."""
+        return [
+            name
+            for kind in (Mesh, PointCloud, Gaussians)
+            for name in self.poses
+            if isinstance(getattr(self, name), kind)
+        ]
 
     @property
     def bounds(self) -> Tensor:
@@ -138,15 +147,16 @@ class Scene(nn.Module):
     ) -> Rendering:
         """`render`, under the name that wrappers such as `DistributedDataParallel` call."""
         (meshes, mesh_poses), (clouds, cloud_poses) = self._posed(Mesh), self._posed(PointCloud)
-        if not meshes and not clouds:
+        splats, splat_poses = self._posed(Gaussians)
+        if not self.poses:
             meshes, mesh_poses = [self._empty_mesh(cameras.focal.device)], [Pose()]
-        channels = {thing.channels for thing in meshes + clouds}
+        channels = {thing.channels for thing in meshes + clouds + splats}
         if len(channels) > 1:
             raise ValueError(f"Scene: objects must have one channel count, got {sorted(channels)}")
         if shader is None and self.lights:
             shader = self._lit
         options = DrawOptions(shader, layers, supersample, normals, object_ids)
-        device, batched = _points_of((meshes or clouds)[0]).device, []
+        device, batched = _points_of((meshes or clouds or splats)[0]).device, []
         if meshes:
             vertices = placed([mesh.vertices for mesh in meshes], mesh_poses)
             mesh = MergedMesh(meshes, vertices, [pose.scale for pose in mesh_poses])
@@ -155,15 +165,21 @@ class Scene(nn.Module):
             positions = placed([cloud.positions for cloud in clouds], cloud_poses)
             batched += [positions] if positions.dim() == 3 else []
         fine = drawing_cameras(cameras, options, device, batched)
+        draw: Any = None  # what is no mesh
         if clouds:
-            cloud = MergedCloud(clouds, positions, cloud_poses, len(meshes), fine, options)
+            draw = MergedCloud(clouds, positions, cloud_poses, len(meshes), fine, options).draw
+        if splats:
+            first_id = len(meshes) + len(clouds)
+            draw = MergedGaussians(splats, splat_poses, first_id, fine, options, draw).draw
         if meshes:
-            image = draw_mesh(mesh, fine, options, cloud.draw if clouds else None)
+            image = draw_mesh(mesh, fine, options, draw)
         else:
-            image = finished(cloud.draw(None, None), supersample)
+            image = finished(draw(None, None), supersample)
         if self.background is None:
             return image
-        return image._replace(color=image.over(self._background(cameras.to(device), image.color)))
+        background = self._background(cameras.to(device), image.color)
+        color = over_in_srgb(image, background) if splats else image.over(background)
+        return image._replace(color=color)
 
     def _posed(self, kind: type) -> tuple[list[Any], list[Pose]]:
         """The objects of one kind, and their poses."""
@@ -197,5 +213,5 @@ class Scene(nn.Module):
         return cast(Tensor, background)
 
 
-def _points_of(thing: Mesh | PointCloud) -> Tensor:
+def _points_of(thing: Thing) -> Tensor:
     return thing.vertices if isinstance(thing, Mesh) else thing.positions

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.tiles import unstack4
+from rastergrad.ops.blocks.tiles import stack4, store_rows, unstack4
 from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
 
 BLOCK = tl.constexpr(512)
@@ -41,7 +41,7 @@ class Boxes(NamedTuple):
     order: Pointer  # [B·N] by depth
     totals: Pointer  # [LEVELS] int64, the entries that bins of each level would have
     per_view: int
-    count: int
+    total: int
     capacity: int
 
 
@@ -67,6 +67,21 @@ def bin_boxes(box_cells: Tensor, depths: Tensor, cells: Cells, capacity: int) ->
 
 
 @triton.jit
+def store_box(
+    boxes: Pointer,
+    row: tl.tensor,
+    box: tl.tuple,
+    drawn: tl.tensor,
+    exists: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
+    """Fills `Boxes.cells` from pixels, with `bottom` and `right` the first ones outside."""
+    top, bottom, left, right = box
+    cells = stack4(top, bottom - 1, left, right - 1) // SIDE
+    store_rows(boxes, row, tl.where(drawn[:, None], cells, -1), exists, 4)
+
+
+@triton.jit
 def _own_items() -> tl.tensor:
     return tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
 
@@ -78,9 +93,27 @@ def _load_box(boxes: Boxes, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _bin_of(cell: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Along one axis. Each level is shifted by a third, so that levels share no edges."""
+    return (cell + (1 << level) // 3) >> level
+
+
+@triton.jit
+def _first_cell(bin: tl.tensor, level: tl.tensor) -> tl.tensor:
+    return tl.maximum((bin << level) - (1 << level) // 3, 0)
+
+
+@triton.jit
+def place_in_bin(cell: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Along one axis. The first bin begins outside the image."""
+    return (cell + (1 << level) // 3) % (1 << level)
+
+
+@triton.jit
 def _bins_touched(box: tl.tuple, level: tl.tensor) -> tl.tensor:
     top, bottom, left, right = box
-    down, across = (bottom >> level) - (top >> level) + 1, (right >> level) - (left >> level) + 1
+    down = _bin_of(bottom, level) - _bin_of(top, level) + 1
+    across = _bin_of(right, level) - _bin_of(left, level) + 1
     return tl.where(top >= 0, down * across, 0)
 
 
@@ -106,7 +139,7 @@ def _count_below(ascending: Pointer, length: tl.tensor, bound: tl.tensor) -> tl.
 @kernel
 def _count_by_level(boxes: Boxes) -> None:
     index, level = _own_items(), tl.arange(0, LEVELS)
-    top, bottom, left, right = _load_box(boxes, index, index < boxes.count)
+    top, bottom, left, right = _load_box(boxes, index, index < boxes.total)
     box = top[:, None], bottom[:, None], left[:, None], right[:, None]
     total = tl.sum(_bins_touched(box, level[None, :]).to(tl.int64), 0)
     tl.atomic_add(boxes.totals + level, total, sem="relaxed")
@@ -116,9 +149,9 @@ def _count_by_level(boxes: Boxes) -> None:
 def _count_by_box(counts: Pointer, boxes: Boxes) -> None:
     rank = _own_items()
     level, _ = _chosen_level(boxes)
-    index = tl.load(boxes.order + rank, rank < boxes.count, other=0)
-    touched = _bins_touched(_load_box(boxes, index, rank < boxes.count), level)
-    tl.store(counts + rank, touched, rank < boxes.count)
+    index = tl.load(boxes.order + rank, rank < boxes.total, other=0)
+    touched = _bins_touched(_load_box(boxes, index, rank < boxes.total), level)
+    tl.store(counts + rank, touched, rank < boxes.total)
 
 
 @kernel
@@ -130,14 +163,15 @@ def _write_entries(
     level, used = _chosen_level(boxes)
     key = tl.zeros_like(entry) + cells.total
     if tl.program_id(0) * BLOCK < used:
-        rank = _count_below(ends, boxes.count, entry + 1)
+        rank = _count_below(ends, boxes.total, entry + 1)
         index = tl.load(boxes.order + rank, entry < used, other=0).to(tl.int32)
         step = tl.load(ends + rank, entry < used, other=0) - 1 - entry
         top, _bottom, left, right = _load_box(boxes, index, entry < used)
-        across = (right >> level) - (left >> level) + 1
-        row, column = (top >> level) + step // across, (left >> level) + step % across
-        first_row = index // boxes.per_view * cells.down + (row << level)
-        key = tl.where(entry < used, first_row * cells.across + (column << level), key)
+        across = _bin_of(right, level) - _bin_of(left, level) + 1
+        row = _first_cell(_bin_of(top, level) + step // across, level)
+        column = _first_cell(_bin_of(left, level) + step % across, level)
+        cell = (index // boxes.per_view * cells.down + row) * cells.across + column
+        key = tl.where(entry < used, cell, key)
         tl.store(owners + entry, index % boxes.per_view, entry < used)
     tl.store(keys + entry, key, entry < boxes.capacity)
 
@@ -150,7 +184,8 @@ def _finish_bins(bins: Bins, sources: Pointer, owners: Pointer, boxes: Boxes, ce
     tl.store(bins.entries + item, tl.load(owners + source, item < used, 0), item < boxes.capacity)
     if tl.program_id(0) * BLOCK < cells.total:
         row, column = item // cells.across % cells.down, item % cells.across
-        key = item - row % (1 << level) * cells.across - column % (1 << level)
+        key = item + (_first_cell(_bin_of(row, level), level) - row) * cells.across
+        key += _first_cell(_bin_of(column, level), level) - column
         edge = tl.arange(0, 2)[None, :]
         span = _count_below(bins.keys, used, key[:, None] + edge)
         tl.store(bins.spans + 2 * item[:, None] + edge, span, item[:, None] < cells.total)

@@ -138,8 +138,8 @@ def portable(options: Options, *inputs: Any) -> Tensors:
             x, y = map(_WithAbsgrad.apply, (x, y), gathered(absgrad).unbind(3))
         a, b, c, opacity = gathered(footprints).unbind(3)
         alpha = formulas.alpha_at(Footprint(a, b, c, opacity * (slot < counts)), x, y)
-        at = tile // (down * across), row.clamp(max=options.height - 1)
-        at += (column.clamp(max=options.width - 1),)
+        view = tile // (down * across)
+        at = view, row.clamp(max=options.height - 1), column.clamp(max=options.width - 1)
         if near is not None:
             alpha = alpha * (depths.flatten()[index] >= near[at])
         if far is not None:

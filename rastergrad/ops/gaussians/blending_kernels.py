@@ -115,7 +115,7 @@ def forward(options: Options, *inputs: Any) -> Tensors:
     longest_first = (spans[:, 0] - spans[:, 1]).argsort()
     programs, spare = screen.cells.total * CELL.value**2, 0
     if options.segmented:
-        likely = min(lists.capacity * CELL.value**2, programs * splats.count)  # tiles' Gaussians
+        likely = min(lists.capacity * CELL.value**2, programs * splats.per_view)  # tiles' Gaussians
         room = 4 * MAX_SPARE // max(splats.channels + 1, 4)
         spare = min(likely // (GROUP * GROUPS_IN_SEGMENT), room)
     states = splats.centers.new_zeros(spare, splats.channels + 1, screen.tile**2)
@@ -280,7 +280,7 @@ def _blend(
                 tl.store(transmittances, transmittance)
         index, exists, position = next_group(lists, patch, position, end, blend.group, blend.window)
         alpha, _, _, _footprint = _alphas(
-            blend, tile, tile.view * blend.splats.count + index, exists
+            blend, tile, tile.view * blend.splats.per_view + index, exists
         )
         behind, undo, transmittance = _transmit(alpha, transmittance)
         weight = alpha * undo * behind
@@ -362,7 +362,7 @@ def _blend_backward(
 
     while position < end:
         index, exists, position = next_group(lists, patch, position, end, blend.group, blend.window)
-        row = tile.view * blend.splats.count + index
+        row = tile.view * blend.splats.per_view + index
         feature_row = tile.view * blend.splats.feature_stride + index
         alpha, x, y, column = _alphas(blend, tile, row, exists)
         behind, undo, transmittance = _transmit(alpha, transmittance)

@@ -39,7 +39,7 @@ class Sights(NamedTuple):
     positions: Pointer
     eyes: Pointer
     visible: Pointer
-    count: int
+    size: int
     views: int
     degree: tl.constexpr
     channels: tl.constexpr
@@ -56,14 +56,14 @@ def _sights(options: Options, *inputs: Any) -> Sights:
 
 def forward(options: Options, *inputs: Any) -> Tensors:
     given = _sights(options, *inputs)
-    colors = given.positions.new_empty(given.views, given.count, given.channels)
-    _colors(block_programs(1, given.count), colors, given, num_warps=_WARPS)
+    colors = given.positions.new_empty(given.views, given.size, given.channels)
+    _colors(block_programs(1, given.size), colors, given, num_warps=_WARPS)
     return (colors,)
 
 
 def backward(options: Options, call: Backward) -> Tensors:
     given, (harmonics, positions, eyes, _) = _sights(options, *call.inputs), call.wanted
-    found, programs = (empty_like(harmonics), empty_like(positions)), block_programs(1, given.count)
+    found, programs = (empty_like(harmonics), empty_like(positions)), block_programs(1, given.size)
     arguments = *found, *call.grads, *call.kept, given
     return *found, *launch_scatter(_colors_backward, programs, [eyes], *arguments, num_warps=_WARPS)
 
@@ -112,9 +112,9 @@ def _basis(factors: Factors, DEGREE: tl.constexpr) -> tl.tuple:
 
 @kernel
 def _colors(colors: Pointer, given: Sights) -> None:
-    row, exists = own_rows(given.count)
+    row, exists = own_rows(given.size)
     for view in range(given.views):
-        pair = view * given.count + row
+        pair = view * given.size + row
         visible = _is_visible(given, pair, exists)
         coefficients = _load_coefficients(given, row, visible)
         offset = _offset(given, view, row, visible)
@@ -168,14 +168,14 @@ def _colors_backward(
     colors: Pointer,
     given: Sights,
 ) -> None:
-    row, exists = own_rows(given.count)
+    row, exists = own_rows(given.size)
     zero = tl.zeros(row.shape, tl.float32)
     sum_position = Vector(zero, zero, zero)
     sums: tl.tuple = ()
     for _ in tl.static_range(given.used):
         sums += (zero,)
     for view in range(given.views):
-        pair = view * given.count + row
+        pair = view * given.size + row
         grads: tl.tuple = ()
         lit = zero != 0
         for channel in tl.static_range(given.channels):

@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-from rastergrad.ops.blocks.bin_kernels import Bins, Cells, bin_boxes
+from rastergrad.ops.blocks.bin_kernels import Bins, Cells, bin_boxes, place_in_bin, store_box
 from rastergrad.ops.blocks.row_blocks import BLOCK, block_programs, own_block, own_rows
-from rastergrad.ops.blocks.tiles import load_rows, stack4, store_rows, unstack4
+from rastergrad.ops.blocks.tiles import load_rows, unstack4
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.gaussians import footprints as footprint_formulas
 from rastergrad.ops.gaussians.footprints import Footprint
@@ -32,7 +32,7 @@ class Splats(NamedTuple):
     footprints: Pointer  # [B, N, 4]
     depths: Pointer  # [B, N]
     features: Pointer  # [B or 1, N, C]
-    count: int  # in a view
+    per_view: int
     feature_stride: int
     channels: tl.constexpr
 
@@ -79,7 +79,7 @@ def load_splat(
 
 @kernel
 def _find_boxes(boxes: Pointer, splats: Splats, screen: Screen) -> None:
-    view, index, row, exists = own_block(splats.count)
+    view, index, row, exists = own_block(splats.per_view)
     x, y, footprint = load_splat(splats, row, exists)
     box = formulas.pixel_box(footprint, x, y, screen.height, screen.width)
     drawn = exists & (box.top < box.bottom) & (box.left < box.right)
@@ -87,8 +87,7 @@ def _find_boxes(boxes: Pointer, splats: Splats, screen: Screen) -> None:
     features = splats.features + (view * splats.feature_stride + index) * splats.channels
     for channel in range(splats.channels):
         nan_or_zero += tl.load(features + channel, drawn, other=0.0).to(tl.float32) * 0
-    cells = stack4(box.top, box.bottom - 1, box.left, box.right - 1) // (CELL * screen.tile)
-    store_rows(boxes, row, tl.where((drawn & (nan_or_zero == 0))[:, None], cells, -1), exists, 4)
+    store_box(boxes, row, box, drawn & (nan_or_zero == 0), exists, CELL * screen.tile)
 
 
 @triton.jit
@@ -107,11 +106,12 @@ def _mark_patches(
         key = tl.load(bins.keys + entry, exists, other=0).to(tl.int32)
         used = exists & (key < cells.total)
         view, index = key // (cells.across * cells.down), tl.load(bins.entries + entry, used, 0)
-        x, y, footprint = load_splat(splats, view * splats.count + index, used)
-        # The centre of the bin's first pixel, from that of the Gaussian.
-        corner_x = (key % cells.across * (CELL * screen.tile) + 0.5) - x
-        corner_y = (key // cells.across % cells.down * (CELL * screen.tile) + 0.5) - y
+        x, y, footprint = load_splat(splats, view * splats.per_view + index, used)
         level = tl.load(bins.level)
+        cell_x, cell_y = key % cells.across, key // cells.across % cells.down
+        # The centre of the bin's first pixel, from that of the Gaussian.
+        corner_x = ((cell_x - place_in_bin(cell_x, level)) * (CELL * screen.tile) + 0.5) - x
+        corner_y = ((cell_y - place_in_bin(cell_y, level)) * (CELL * screen.tile) + 0.5) - y
         side = _patch_tiles(level) * screen.tile
         for row in range(tl.minimum((1 << level) * CELL, PATCHES)):
             top = corner_y + row * side
@@ -119,15 +119,15 @@ def _mark_patches(
             first = tl.clamp(tl.ceil((left - corner_x + 1) / side - 1), 0.0, PATCHES).to(tl.int32)
             end = tl.clamp(tl.floor((right - corner_x) / side + 1), 0.0, PATCHES).to(tl.int32)
             bits = tl.maximum((1 << end) - (1 << first), 0)
-            tl.store(patches + row * capacity.to(tl.int64) + entry, bits, used)
+            tl.store(patches + tl.cast(row, tl.int64) * capacity + entry, bits, used)
 
 
 @triton.jit
 def patch_of(lists: Lists, row: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For the tile in this row and column of tiles: its row of `Lists.patches`, and its bit."""
     level = tl.load(lists.level)
-    side = (1 << level) * CELL
-    row, column = row % side, column % side
+    row = place_in_bin(row // CELL, level) * CELL + row % CELL
+    column = place_in_bin(column // CELL, level) * CELL + column % CELL
     patches = lists.patches + (row // _patch_tiles(level)).to(tl.int64) * lists.capacity
     return patches, column // _patch_tiles(level)
 

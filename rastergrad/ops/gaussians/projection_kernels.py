@@ -51,7 +51,7 @@ class Cameras(NamedTuple):
     matrices: Pointer
     focal: Pointer
     center: Pointer
-    count: int
+    views: int
 
 
 class Projected(NamedTuple):
@@ -71,7 +71,7 @@ def _arguments(*inputs: Any) -> tuple[Gaussians, int, Cameras]:
 
 def forward(frame: Frame, *inputs: Any) -> Tensors:
     gaussians, count, cameras = _arguments(*inputs)
-    like, shape = gaussians.positions, (cameras.count, count)
+    like, shape = gaussians.positions, (cameras.views, count)
     radii = like.new_empty(*shape, 2, dtype=torch.int32)
     centers, footprints = like.new_empty(*shape, 2), like.new_empty(*shape, 4)
     result = Projected(centers, footprints, like.new_empty(shape), radii)
@@ -134,7 +134,7 @@ def _project(
     position = load_vector(gaussians.positions, row, exists)
     shape = _load_shape(gaussians, row, exists)
     opacity = tl.load(gaussians.opacities + row, exists, other=0.0)
-    for view in range(cameras.count):
+    for view in range(cameras.views):
         camera, shift, lens = _load_camera(cameras, view)
         point = vectors.plus(ellipses.product(camera, position), shift)
         seen = optics.linearize(point, lens, frame)
@@ -195,7 +195,7 @@ def _project_backward(
     sum_position, sum_opacity = nothing, zero
     sum_real, sum_imaginary, sum_scales = zero, nothing, nothing
     sum_covariance = Matrix(nothing, nothing, nothing)
-    for view in range(cameras.count):
+    for view in range(cameras.views):
         camera, shift, lens = _load_camera(cameras, view)
         point = vectors.plus(ellipses.product(camera, position), shift)
         seen = optics.linearize(point, lens, frame)

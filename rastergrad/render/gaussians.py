@@ -1,0 +1,126 @@
+"""Gaussian splats."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rastergrad.ops import checks
+from rastergrad.ops.gaussians import harmonic_basis
+from rastergrad.ops.gaussians.harmonics import degree_of
+from rastergrad.render.mesh import bounding_box
+from rastergrad.render.parameters import Fields, Holder
+from rastergrad.render.point_cloud import PointCloud
+from rastergrad.render.srgb import linear_to_srgb
+
+# At its own radius a disc has faded, as a Gaussian has at about so many standard deviations.
+_DEVIATIONS_IN_RADIUS = 2.0
+
+
+class Gaussians(Holder):
+    """Ellipsoids that fade from their centres, with colours that depend on the view.
+
+    The fields are those that 3DGS files store and optimisers step: `positions` [N, 3], `rotations`
+    [N, 4] (quaternions, w first, of any length), `log_scales` [N, 3] (of standard deviations),
+    `opacity_logits` [N], and `harmonics` [N, K, C] with K = 1, 4, 9, 16 or 25. The harmonics give
+    sRGB values, and are blended as such. `antialiased` says that they were trained that way.
+
+    The harmonics are trainable; `gaussians.requires_grad_()` makes all the fields so.
+    """
+
+    positions: Tensor
+    rotations: Tensor
+    log_scales: Tensor
+    opacity_logits: Tensor
+    harmonics: Tensor
+    antialiased: bool
+
+    FIELDS = "positions", "rotations", "log_scales", "opacity_logits", "harmonics", "antialiased"
+    TRAINABLE = ("harmonics",)
+
+    def __init__(
+        self,
+        positions: Tensor,
+        rotations: Tensor,
+        log_scales: Tensor,
+        opacity_logits: Tensor,
+        harmonics: Tensor,
+        *,
+        antialiased: bool = False,
+    ) -> None:
+        super().__init__()
+        self.update(
+            positions=positions,
+            rotations=rotations,
+            log_scales=log_scales,
+            opacity_logits=opacity_logits,
+            harmonics=harmonics,
+            antialiased=antialiased,
+        )
+
+    @classmethod
+    @torch.no_grad()
+    def from_points(
+        cls, cloud: PointCloud, *, opacity: float = 0.1, degree: int = 3
+    ) -> "Gaussians":
+        """Round Gaussians of the points' sizes and colours, as a start for a fit."""
+        where = "Gaussians.from_points"
+        checks.shape(where, "the cloud's positions", cloud.positions, ("P", 3))
+        if cloud.radius_unit != "world":
+            raise ValueError(f"{where}: the cloud's radii must be in world units")
+        if not 0 < opacity < 1 or degree not in range(harmonic_basis.MAX_DEGREE + 1):
+            raise ValueError(
+                f"{where}: opacity must be between 0 and 1, and degree from 0 to "
+                f"{harmonic_basis.MAX_DEGREE}; got {opacity} and {degree}"
+            )
+        count, colors = len(cloud.positions), linear_to_srgb(cloud.features.float())
+        harmonics = colors.new_zeros(count, (degree + 1) ** 2, cloud.channels)
+        harmonics[:, 0] = (colors - 0.5) / harmonic_basis.CONSTANT
+        scales = (cloud.radii / _DEVIATIONS_IN_RADIUS).clamp(min=1e-30).expand(3, count).T
+        return cls(
+            cloud.positions.detach().clone(),
+            colors.new_tensor([1, 0, 0, 0]).repeat(count, 1),
+            scales.log(),
+            colors.new_full((count,), math.log(opacity / (1 - opacity))),
+            harmonics,
+        )
+
+    @property
+    def scales(self) -> Tensor:
+        """Standard deviations along each Gaussian's own axes, [N, 3]."""
+        return self.log_scales.exp()
+
+    @property
+    def opacities(self) -> Tensor:
+        """At the centres, [N]."""
+        return self.opacity_logits.sigmoid()
+
+    @property
+    def channels(self) -> int:
+        return self.harmonics.shape[2]
+
+    @property
+    def degree(self) -> int:
+        return degree_of("Gaussians", self.harmonics.shape[1])
+
+    @property
+    def bounds(self) -> Tensor:
+        """The least and greatest corner of the centres, [2, 3]."""
+        return bounding_box(self.positions)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.positions)} Gaussians, {self.channels} channels, degree {self.degree}"
+
+    def _checked(self, fields: Fields) -> Fields:
+        """To change their number, as in pruning, give `update` all five tensors."""
+        where, new = "Gaussians", self._present(self.FIELDS) | fields
+        positions = self._on_own_device(
+            checks.geometry(where, "positions", new["positions"], ("N", 3))
+        )
+        count = len(positions)
+        shapes = {"rotations": (count, 4), "log_scales": (count, 3), "opacity_logits": (count,)}
+        checked = {name: checks.geometry(where, name, new[name], s) for name, s in shapes.items()}
+        checks.floating(where, "harmonics", new["harmonics"], (count, "K", "C"))
+        degree_of(where, new["harmonics"].shape[1])
+        checked |= {"positions": positions, "harmonics": new["harmonics"]}
+        return fields | {n: t.to(positions.device) for n, t in checked.items() if n in fields}
