@@ -9,6 +9,8 @@ from rastergrad.files.images import read_image, write_image
 from rastergrad.files.meshes import load_mesh, save_mesh
 from rastergrad.files.points import load_points, save_points
 from rastergrad.files.splats.formats import load_gaussians, save_gaussians
+from rastergrad.fitting.gaussians.fit import fit_gaussians
+from rastergrad.fitting.gaussians.results import GaussianFit
 from rastergrad.fitting.measures import iou, psnr, solid_mask
 from rastergrad.fitting.photography import photograph
 from rastergrad.fitting.regularizers import laplacian_loss, normal_consistency_loss, smooth_steps
@@ -45,6 +47,7 @@ __all__ = [
     "DirectionalLight",
     "Environment",
     "FileError",
+    "GaussianFit",
     "Gaussians",
     "Material",
     "Mesh",
@@ -62,6 +65,7 @@ __all__ = [
     "cameras_around",
     "fish",
     "fish_scan",
+    "fit_gaussians",
     "fit_texture",
     "iou",
     "knot",

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rastergrad.cli import demo, fit_texture, render
+from rastergrad.cli import demo, fit_gaussians, fit_texture, render
 
 # Each has `add_to(commands)`, which adds its parser and sets `run(arguments)` as a default.
-COMMANDS = [demo, fit_texture, render]
+COMMANDS = [demo, fit_gaussians, fit_texture, render]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

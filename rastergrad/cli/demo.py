@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from rastergrad.cli.fit_texture import print_summary
+from rastergrad.cli.fits import print_summary
 from rastergrad.cli.progress import progress_bars
 from rastergrad.fitting.texture.demo import run_demo
 

@@ -1,18 +1,12 @@
 """`rastergrad fit-texture`"""
 
 import argparse
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
+from rastergrad.cli.fits import print_summary, torchrun_group
 from rastergrad.cli.progress import progress_bars
 from rastergrad.fitting.texture.fit import fit_texture
-from rastergrad.fitting.texture.results import TextureFit
 
 
 def add_to(commands: Any) -> None:
@@ -30,7 +24,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with _torchrun_group(arguments.device) as group, progress_bars() as progress:
+    with torchrun_group(arguments.device) as group, progress_bars() as progress:
         speaks = group is None or group.rank() == 0
         fit = fit_texture(
             arguments.mesh,
@@ -45,25 +39,3 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if speaks:
         print_summary(fit, fit.files)
-
-
-def print_summary(fit: TextureFit, files: Sequence[Path]) -> None:
-    for label, value in fit.summary().items():
-        print(f"{label + ':':<24}{value}")
-    print(f"{'Wrote:':<24}{', '.join(map(str, files))}")
-
-
-@contextmanager
-def _torchrun_group(device: str | None) -> Iterator["dist.ProcessGroup | None"]:
-    """The ranks that torchrun started, each on a GPU of its own if there are enough."""
-    if not dist.is_available() or not dist.is_torchelastic_launched():
-        yield None
-        return
-    gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
-    if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()

@@ -5,14 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from rastergrad import ops
 from rastergrad.ops import checks
 from rastergrad.ops.gaussians import harmonic_basis
 from rastergrad.ops.gaussians.harmonics import degree_of
+from rastergrad.render.camera import Camera
 from rastergrad.render.mesh import bounding_box
 from rastergrad.render.parameters import Fields, Holder
 from rastergrad.render.point_cloud import PointCloud
 from rastergrad.render.srgb import linear_to_srgb
 
+# Trainers widen each Gaussian by this variance, in pixels², and viewers follow them.
+BLUR = 0.3
 # At its own radius a disc has faded, as a Gaussian has at about so many standard deviations.
 _DEVIATIONS_IN_RADIUS = 2.0
 
@@ -107,6 +111,36 @@ class Gaussians(Holder):
     def bounds(self) -> Tensor:
         """The least and greatest corner of the centres, [2, 3]."""
         return bounding_box(self.positions)
+
+    def seen_by(
+        self, cameras: Camera, *, blur: float = BLUR, degree: int | None = None
+    ) -> tuple[ops.ProjectedGaussians, Tensor]:
+        """What `ops.blend_gaussians` takes: the ellipses, and their sRGB colours [B, N, C].
+
+        Harmonics above a `degree` are left out.
+        """
+        projected = ops.project_gaussians(
+            self.positions,
+            (self.rotations, self.scales),
+            self.opacities,
+            cameras.camera_from_world,
+            cameras.focal,
+            cameras.center,
+            cameras.size,
+            projection=cameras.projection,
+            near=cameras.near,
+            far=cameras.far,
+            blur=blur,
+            antialiased=self.antialiased,
+        )
+        colors = ops.harmonic_colors(
+            self.harmonics,
+            self.positions,
+            cameras.position,
+            degree=degree,
+            visible=projected.visible,
+        )
+        return projected, colors
 
     def extra_repr(self) -> str:
         return f"{len(self.positions)} Gaussians, {self.channels} channels, degree {self.degree}"

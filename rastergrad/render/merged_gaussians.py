@@ -10,41 +10,10 @@ from torch import Tensor
 from rastergrad import ops
 from rastergrad.render.camera import Camera
 from rastergrad.render.draw_options import DrawOptions
-from rastergrad.render.gaussians import Gaussians
+from rastergrad.render.gaussians import BLUR, Gaussians
 from rastergrad.render.pose import Pose
 from rastergrad.render.rendering import Layer, Rendering, stacked
 from rastergrad.render.srgb import linear_to_srgb, srgb_to_linear
-
-# Trainers widen each Gaussian by this variance, in pixels², and viewers follow them.
-_BLUR = 0.3
-
-
-def seen_by(
-    gaussians: Gaussians, cameras: Camera, *, blur: float = _BLUR, degree: int | None = None
-) -> tuple[ops.ProjectedGaussians, Tensor]:
-    """What `ops.blend_gaussians` takes: the ellipses, and their sRGB colours [B, N, C]."""
-    projected = ops.project_gaussians(
-        gaussians.positions,
-        (gaussians.rotations, gaussians.scales),
-        gaussians.opacities,
-        cameras.camera_from_world,
-        cameras.focal,
-        cameras.center,
-        cameras.size,
-        projection=cameras.projection,
-        near=cameras.near,
-        far=cameras.far,
-        blur=blur,
-        antialiased=gaussians.antialiased,
-    )
-    colors = ops.harmonic_colors(
-        gaussians.harmonics,
-        gaussians.positions,
-        cameras.position,
-        degree=degree,
-        visible=projected.visible,
-    )
-    return projected, colors
 
 
 class MergedGaussians:
@@ -61,9 +30,9 @@ class MergedGaussians:
     ) -> None:
         self.first_id, self.cameras, self.options, self.discs = first_id, cameras, options, discs
         self.channels, self.dtype = sets[0].channels, sets[0].rotations.dtype
-        blur = _BLUR * options.supersample**2
+        blur = BLUR * options.supersample**2
         seen = [
-            seen_by(each, _in_frame_of(pose, cameras), blur=blur)
+            each.seen_by(_in_frame_of(pose, cameras), blur=blur)
             for each, pose in zip(sets, poses, strict=True)
         ]
         if options.object_ids:  # a channel for each set, which measures how much of it is seen

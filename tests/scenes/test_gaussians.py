@@ -60,7 +60,9 @@ def test_a_pose_turns_the_harmonics_too():
 @pytest.mark.parametrize("kind", ["opaque mesh", "translucent mesh", "disc"])
 def test_splats_hide_and_show_through_other_things(kind):
     opacity = 1.0 if kind == "opaque mesh" else 0.5
-    other = wall(3.0, GREEN, **({} if opacity == 1 else {"opacity": torch.full((1, 1, 1), opacity)}))
+    other = wall(
+        3.0, GREEN, **({} if opacity == 1 else {"opacity": torch.full((1, 1, 1), opacity)})
+    )
     if kind == "disc":
         other = rg.PointCloud(torch.tensor([[0, 0, 3.0]]), GREEN[None], radii=1.0, opacities=0.5)
     scene = rg.Scene(back=blob(4, BLUE, 0.8), other=other, front=blob(2, RED, 0.25))

@@ -1,18 +1,15 @@
 """The files that a fit writes, none of which replaces an input or another model's."""
 
 from collections.abc import Sequence
-from html import escape
-from itertools import chain, count
 from pathlib import Path
 
 from rastergrad.files.atomic import check_writable, write_files
 from rastergrad.files.errors import FileError
 from rastergrad.files.meshes import encode_mesh
 from rastergrad.files.obj_writer import usual_side_files
+from rastergrad.fitting.reports import report_path
 from rastergrad.fitting.texture.report import report_page
 from rastergrad.fitting.texture.results import TextureFit
-
-_HEAD = 1024  # bytes of a report, which hold its title
 
 
 def check_output(model: Path, inputs: Sequence[Path] = ()) -> None:
@@ -24,19 +21,6 @@ def check_output(model: Path, inputs: Sequence[Path] = ()) -> None:
 
 def write_fit(model: Path, fit: TextureFit) -> list[Path]:
     """Gives what was written: the model, its report, and whatever else it consists of."""
-    files = {_report_path(model): report_page(fit, model.name), **encode_mesh(model, fit.mesh)}
+    files = {report_path(model): report_page(fit, model.name), **encode_mesh(model, fit.mesh)}
     write_files(files)
     return list(dict.fromkeys([model, *files]))
-
-
-def _report_path(model: Path) -> Path:
-    title = f"<title>{escape(model.name)}</title>".encode(errors="replace")
-
-    def is_free(path: Path) -> bool:
-        if not path.is_file():
-            return not path.exists()
-        with path.open("rb") as file:
-            return title in file.read(_HEAD)
-
-    stems = chain([model.stem], (f"{model.stem}-{number}" for number in count(2)))
-    return next(filter(is_free, (model.with_name(f"{stem}.html") for stem in stems)))

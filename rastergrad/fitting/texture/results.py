@@ -5,21 +5,16 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from rastergrad import ops
-from rastergrad.files.images import to_bytes
-from rastergrad.files.sizes import size_within
 from rastergrad.files.views import View
 from rastergrad.fitting import planes
+from rastergrad.fitting.reports import comparison
 from rastergrad.fitting.texture import corrections
 from rastergrad.fitting.texture.observations import Observation
 from rastergrad.render.mesh import Mesh
 from rastergrad.render.srgb import GAMMA, OFFSET
-
-_PICTURE_SIDE = 560
-ERROR_MAGNIFICATION = 4
 
 
 @dataclass(frozen=True)
@@ -76,13 +71,6 @@ def measure(
     texels = observation.projections
     seen = areas.index_select(0, texels.points).split(texels.counts)
     for k, view in enumerate(observation.batch.views):
-        picture = _picture(whole[:, k], render[:, k], error[:, k]) if view in pictured else None
+        picture = comparison(whole[:, k], render[:, k], error[:, k]) if view in pictured else None
         coverage = float(seen[k].sum())
         yield PhotoResult(view.name, held_out, coverage, tuple(gains[k]), psnrs[k], picture)
-
-
-def _picture(photo: Tensor, render: Tensor, error: Tensor) -> Tensor:
-    size = size_within((photo.shape[1], photo.shape[2]), _PICTURE_SIDE)
-    panels = photo, render, ERROR_MAGNIFICATION * error
-    strip = [planes.downsample(image, size) for image in panels]
-    return to_bytes(torch.cat(strip, 2).permute(1, 2, 0).contiguous()).cpu()

@@ -50,7 +50,7 @@ def bin_boxes(box_cells: Tensor, depths: Tensor, cells: Cells, capacity: int) ->
     order = depths.flatten().argsort(stable=True)
     count = order.shape[0]
     boxes = Boxes(box_cells, order, order.new_zeros(LEVELS.value), depths.shape[1], count, capacity)
-    _count_by_level(blocks(count, BLOCK.value), boxes)
+    _count_by_level(blocks(count, BLOCK.value), boxes, num_warps=8)
     ends = order.new_empty(count, dtype=torch.int32)
     _count_by_box(blocks(count, BLOCK.value), ends, boxes)
     ends.cumsum_(0)

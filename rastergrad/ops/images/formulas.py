@@ -45,9 +45,7 @@ def similarity_slopes(means: Statistics) -> Statistics:
     """Its derivative by each of the means."""
     luminance, brightness, structure, variance = _terms(means)
     by_luminance, by_structure = 2 * structure / brightness, 2 * luminance / variance
-    return Statistics(
-        by_luminance * (means.y - luminance * means.x) + by_structure * (structure * means.x - means.y),
-        by_luminance * (means.x - luminance * means.y) + by_structure * (structure * means.y - means.x),
-        -0.5 * by_structure * structure,
-        by_structure,
-    )
+    x, y = means.x, means.y
+    by_x = by_luminance * (y - luminance * x) + by_structure * (structure * x - y)
+    by_y = by_luminance * (x - luminance * y) + by_structure * (structure * y - x)
+    return Statistics(by_x, by_y, -0.5 * by_structure * structure, by_structure)

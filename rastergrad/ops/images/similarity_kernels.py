@@ -58,7 +58,7 @@ def _own_values(grid: Grid) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     per_row = tl.cdiv(grid.row, BLOCK)
     line, place = tl.program_id(0) // per_row, tl.program_id(0) % per_row * BLOCK
     place += tl.arange(0, BLOCK)
-    return line.to(tl.int64) * grid.row + place, line % grid.height, place
+    return line.to(tl.int64) * grid.row + place, tl.zeros_like(place) + line % grid.height, place
 
 
 @triton.jit
@@ -73,8 +73,13 @@ def _filtered_down(grid: Grid, halfway: Pointer) -> Statistics:
     index, row, place = _own_values(grid)
     total = tl.zeros([BLOCK, 4], tl.float32)
     for tap in tl.static_range(2 * REACH + 1):
-        inside = (place < grid.row) & (row + (tap - REACH) >= 0) & (row + (tap - REACH) < grid.height)
-        total += load_rows(halfway, index + tl.cast(grid.row, tl.int64) * (tap - REACH), inside, 4) * WINDOW[tap]
+        inside = (
+            (place < grid.row) & (row + (tap - REACH) >= 0) & (row + (tap - REACH) < grid.height)
+        )
+        total += (
+            load_rows(halfway, index + tl.cast(grid.row, tl.int64) * (tap - REACH), inside, 4)
+            * WINDOW[tap]
+        )
     return Statistics(*unstack4(total))
 
 
@@ -84,7 +89,10 @@ def _statistics_across(grid: Grid, halfway: Pointer, image: Pointer, reference: 
     total = tl.zeros([BLOCK, 4], tl.float32)
     for tap in tl.static_range(2 * REACH + 1):
         step, inside = _beside(grid, place, tap)
-        x, y = tl.load(image + index + step, inside, 0.0), tl.load(reference + index + step, inside, 0.0)
+        x, y = (
+            tl.load(image + index + step, inside, 0.0),
+            tl.load(reference + index + step, inside, 0.0),
+        )
         total += stack4(*formulas.statistics(x, y)) * WINDOW[tap]
     store_rows(halfway, index, total, place < grid.row, 4)
 
