@@ -11,6 +11,7 @@ nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbfor
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 LARGEST_FILE = 600_000
+SLOW = {"6-gaussian-splats"}
 
 
 def count_pictures(notebook):
@@ -18,7 +19,11 @@ def count_pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def case(path):
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW))
+
+
+@pytest.mark.parametrize("path", list(map(case, NOTEBOOKS)))
 def test_a_tutorial_recovers_what_it_set_out_to(path, workspace):
     notebook = nbformat.read(path, 4)
     assert any("\nassert " in cell.source for cell in notebook.cells if cell.cell_type == "code")

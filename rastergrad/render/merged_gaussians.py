@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,15 +47,16 @@ class MergedGaussians:
         self.projected = ops.ProjectedGaussians(centers, footprints, depths, radii)
         self.features = _joined(colors).to(self.dtype)
 
-    def draw(self, near: Tensor | None, far: Tensor | None, *surface: Any) -> Layer:
+    def draw(self, near: Tensor | None, far: Tensor | None, surface: Layer | None = None) -> Layer:
         """The Gaussians whose centres lie from one clip z/w [B, H, W] to another, and the discs.
 
-        In each pixel the discs stand among the Gaussians as one layer, at their mean depth.
+        In each pixel the discs stand among the Gaussians as one layer, at their mean depth. Only
+        they get the gradient of passing through the `surface`.
         """
         start, end = self._view_depth(near), self._view_depth(far)
         if self.discs is None:
             return self._between(start, end)
-        discs = self.discs(near, far, *surface)
+        discs = self.discs(near, far, surface)
         middle = (discs.depth / discs.alpha).where(discs.alpha > 0, torch.inf)[..., 0].detach()
         middle = middle if end is None else middle.minimum(end)
         return stacked(self._between(start, middle), stacked(discs, self._between(middle, end)))

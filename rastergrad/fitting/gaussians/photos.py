@@ -26,9 +26,9 @@ class Photo(NamedTuple):
         color, alpha = to_unit(self.pixels).split([3, 1], 3)
         return background.lerp(color, alpha)
 
-    def where_usable(self, image: Tensor, target: Tensor) -> Tensor:
-        """The `image`, but the `target` where the photo must not be used."""
-        return image if self.usable is None else target.lerp(image, to_unit(self.usable))
+    def masked(self, image: Tensor) -> Tensor:
+        """Black where the photo must not be used."""
+        return image if self.usable is None else image * to_unit(self.usable)
 
 
 def read_photo(view: View, side: int, device: torch.device) -> Photo:

@@ -45,8 +45,7 @@ def train(
         sink = torch.empty_like(projected.centers).requires_grad_() if grows else None
         color, alpha, _ = ops.blend_gaussians(projected, colors, size, absgrad=sink)
         image = torch.addcmul(color * exposures.gain(index), 1 - alpha, backgrounds[step])
-        target = photo.over(backgrounds[step])
-        loss = _difference(photo.where_usable(image, target), target)
+        loss = _difference(photo.masked(image), photo.masked(photo.over(backgrounds[step])))
         (loss + _OPACITY_COST * gaussians.opacities.mean()).backward()
         population.step(share)
         exposures.step()
@@ -73,7 +72,6 @@ class Exposures:
     def __init__(self, count: int, device: torch.device, ranks: Ranks) -> None:
         self.logs, self.ranks = torch.zeros(count, 3, device=device, requires_grad=True), ranks
         self.total = sum(ranks.collect([count]))
-        # A photo comes once in so many steps, and its momentum moves it during the next few.
         self.optimizer = torch.optim.Adam([self.logs], _GAIN_RATE, fused=True)
 
     def gain(self, photo: int) -> Tensor:
