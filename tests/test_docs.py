@@ -16,6 +16,7 @@ PAGES = [*sorted(commands.ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 # Options that keep a command short and on the CPU, by a pattern in it. Later options win.
 BRIEFLY = {
     r"rastergrad demo": "--size 96",
+    r"fit-gaussians": "--steps 2 --budget 64 --size 16 --device cpu",
     r"rastergrad render": "--size 16",
     r"examples/": "--steps 2 --size 32",
     r"torchrun|benchmarks\.": "--device cpu",
@@ -105,11 +106,12 @@ def test_every_public_name_is_listed():
     assert names - listed == set()
 
 
-@pytest.mark.parametrize("command", ["demo", "render", "fit-texture"])
+@pytest.mark.parametrize("command", ["demo", "render", "fit-texture", "fit-gaussians"])
 def test_every_option_is_listed(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])
     options = set(re.findall(r"^  (?:-\w.*, )?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
-    text = "".join((DOCS / page).read_text("utf-8") for page in ("cli.md", "fit-texture.md"))
+    pages = "cli.md", "fit-texture.md", "gaussians.md"
+    text = "".join((DOCS / page).read_text("utf-8") for page in pages)
     assert "--output" in options
     assert [option for option in options if option not in text] == []

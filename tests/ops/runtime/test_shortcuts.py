@@ -23,7 +23,7 @@ def assert_tapes_agree(function, inputs, device):
 
 
 # These sort.
-UNTAPED = {"rasterize_points", "splat_points"}
+UNTAPED = {"rasterize_points", "splat_points", "blend_gaussians"}
 
 
 @pytest.mark.parametrize("name", EXERCISES)
