@@ -56,6 +56,8 @@ class Definition(NamedTuple):
 def statements(path: Path) -> Iterator[tuple[str, str]]:
     """Each keyword of an OBJ or MTL file, and the rest of its line with any comment."""
     text = path.read_text("utf-8-sig", errors="surrogateescape")
+    if "\0" in text[:64]:
+        raise ValueError(f"{path.name} is binary or UTF-16, and must be UTF-8 or ASCII")
     text = re.sub(r"\\[ \t]*\n", " ", text).replace("\t", " ")
     for line in text.split("\n"):
         keyword, _, rest = line.strip().partition(" ")
@@ -129,8 +131,12 @@ def read_look(definition: Definition, references: References, has_uv: bool) -> L
     (shininess,), specular = numbers("ns", 1) or [0], numbers("ks", 3) or [0]
     # Scans have a white Ks beside an exponent of 0, which would wash them out.
     has_highlights = shininess >= 1 and (numbers("illum", 1) or [2])[0] >= 2
-    unread = [key for key in definition.maps if key not in ("map_kd", "map_d", "map_ka")]
-    references.leave_out(*unread, *["emission"] * any(numbers("ke", 3) or ()))
+    # Beside a texture of colour, the ambient one only repeats it.
+    read = ("map_kd", "map_d", "map_ka") if "map_kd" in definition.maps else ("map_d",)
+    references.leave_out(*(key for key in definition.maps if key not in read))
+    for keyword, count, feature in ("ke", 3, "emission"), ("pm", 1, "metal and roughness"):
+        if any(numbers(keyword, count) or ()):
+            references.leave_out(feature)
     wrap = definition.texture_map("map_d" if image is None else "map_kd").wrap
     return Look(
         name=definition.name,

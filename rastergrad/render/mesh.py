@@ -1,10 +1,11 @@
 """Triangle meshes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rastergrad.ops.runtime.schedules import is_transformed
 from rastergrad.render.attributes import Attribute, distinct_corners
@@ -20,6 +21,14 @@ from rastergrad.render.normals import Fans, against_their_normals, carried, find
 from rastergrad.render.parameters import Fields, Holder
 from rastergrad.render.texture import Material, Texture
 from rastergrad.render.winding import consistently_wound, reversed_where
+
+
+class ShapeParametrization(nn.Module, ABC):
+    """A parametrization of a mesh's vertices that depends on its faces."""
+
+    @abstractmethod
+    def connect(self, faces: Tensor) -> None:
+        """Called whenever the mesh gets other `faces` [F, 3]."""
 
 
 class Mesh(Holder):
@@ -54,7 +63,7 @@ class Mesh(Holder):
     smooth: bool
     rest_vertices: Tensor | None  # [V, 3] if there are `normals`
     _wound_faces: Tensor | None
-    _is_derived: bool  # whether that and the fans are up to date
+    _is_prepared = False  # whether that and the fans are up to date
 
     FIELDS: ClassVar[tuple[str, ...]] = ("vertices", "faces", *ATTRIBUTES, *INDEX_BUFFERS)
     FIELDS += ("texture", "materials", "face_materials", "smooth")
@@ -117,13 +126,13 @@ class Mesh(Holder):
     @property
     def wound_faces(self) -> Tensor:
         """`faces` [F, 3], reversed where they disagree with their normals or their neighbours."""
-        self._derive()
+        self.prepare_shading()
         return self.faces if self._wound_faces is None else self._wound_faces
 
     @property
     def fans(self) -> Fans:
         """Of a mesh with `normals`."""
-        self._derive()
+        self.prepare_shading()
         return Fans._make(getattr(self, f"_fan_{name}") for name in Fans._fields)
 
     def attribute(self, name: str) -> Attribute | None:
@@ -134,10 +143,20 @@ class Mesh(Holder):
         assert self.rest_vertices is not None
         rows, corners = distinct_corners(self.fans.faces, indices)
         values, owners = values[indices.flatten()[corners]], self.fans.faces.flatten()[corners]
-        moved = carried(values[:, :3], self.fans, self.rest_vertices, self.vertices, owners).to(
-            values.dtype
-        )
-        return Attribute(torch.cat([moved, values[:, 3:].expand(*moved.shape[:-1], -1)], -1), rows)
+        moved = carried(values[:, :3], self.fans, self.rest_vertices, self.vertices, owners)
+        signs = values[:, 3:].expand(*moved.shape[:-1], -1)
+        return Attribute(torch.cat([moved.to(signs.dtype), signs], -1), rows)
+
+    def prepare_shading(self) -> None:
+        """Find `wound_faces` and `fans`. It reads values, so only on the CPU can it wait."""
+        if self._is_prepared:
+            return
+        with torch.inference_mode(False):
+            if self.normals is not None:
+                fans = find_fans(self.faces, self._indices("normal_faces"))
+                for name, tensor in fans._asdict().items():
+                    setattr(self, f"_fan_{name}", tensor)
+            self._wound_faces, self._is_prepared = self._find_winding(), True
 
     def extra_repr(self) -> str:
         return f"{self.vertices.shape[-2]} vertices, {len(self.faces)} faces"
@@ -147,27 +166,39 @@ class Mesh(Holder):
         return self.faces if indices is None else indices
 
     def _checked(self, fields: Fields) -> Fields:
-        old = {name: getattr(self, name, None) for name in self.FIELDS if name != "texture"}
-        if isinstance(vertices := fields.get("vertices"), Tensor):
-            fields["vertices"] = self._on_own_device(vertices)
+        if isinstance(vertices := fields.get("vertices"), Tensor) and self._is_built:
+            present = self.vertices
+            fields["vertices"] = vertices = vertices.to(present.device)
+            # As at each step of a fit. Nothing else can have become wrong.
+            is_alike = vertices.shape == present.shape and vertices.dtype == present.dtype
+            if is_alike and len(fields) == 1:
+                return fields
+        old = self._present(name for name in self.FIELDS if name != "texture")
         return checked_fields(old, fields)
 
-    def _store(self, fields: Fields) -> None:
-        super()._store({name: value for name, value in fields.items() if name != "texture"})
+    def _store(self, fields: Fields, before: Fields) -> None:
+        super()._store({name: value for name, value in fields.items() if name != "texture"}, before)
         if fields.get("texture") is not None:
             self.materials[0].texture = fields["texture"]
 
     def _updated(self, fields: Fields) -> None:
         if "materials" in fields:
             self._watch_parts()
+        if "faces" in fields:
+            self._reconnect()
         reindexed = bool(fields.keys() & {"faces", "normal_faces"})
         if "normals" in fields:
             reindexed |= (self.rest_vertices is None) != (self.normals is None)
             self.rest_vertices = self._present_shape()
         if reindexed:
             self._outdate()
-        elif fields.get("normals") is not None and self._is_derived and not is_transformed():
+        elif fields.get("normals") is not None and self._is_prepared and not is_transformed():
             self._wound_faces = self._find_winding()  # with no host read, as at each step of a fit
+
+    def _reconnect(self) -> None:
+        for part in self.modules():
+            if isinstance(part, ShapeParametrization):
+                part.connect(self.faces)
 
     def _present_shape(self) -> Tensor | None:
         if self.normals is None:
@@ -177,23 +208,11 @@ class Mesh(Holder):
         return (vertices if vertices.dim() == 2 else vertices[0]).clone()
 
     def _outdate(self) -> None:
-        self._is_derived = False
+        was_prepared, self._is_prepared = self._is_prepared, False
         for name in "_wound_faces", *(f"_fan_{name}" for name in Fans._fields):
             self.register_buffer(name, None, persistent=False)
-        if not self.faces.is_cpu:
-            self._derive()
-
-    def _derive(self) -> None:
-        """What only shading needs. It reads values, so only on the CPU can it wait until then."""
-        if self._is_derived:
-            return
-        with torch.inference_mode(False):
-            if self.normals is not None:
-                for name, tensor in (
-                    find_fans(self.faces, self._indices("normal_faces"))._asdict().items()
-                ):
-                    setattr(self, f"_fan_{name}", tensor)
-            self._wound_faces, self._is_derived = self._find_winding(), True
+        if was_prepared or not self.faces.is_cpu:
+            self.prepare_shading()
 
     @torch.no_grad()
     def _find_winding(self) -> Tensor | None:
@@ -206,7 +225,7 @@ class Mesh(Holder):
 
     def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not move(self.faces[:0]).is_cpu:
-            self._derive()
+            self.prepare_shading()
         return super()._apply(move, recurse)  # type: ignore[no-any-return]
 
     def check_parts(self) -> None:
@@ -215,9 +234,9 @@ class Mesh(Holder):
         self._watch_parts()
 
     def _load_from_state_dict(self, state: Fields, prefix: str, about: Fields, *rest: Any) -> None:
-        if about.get("version", 1) < 2:
-            migrate_state(self, state, prefix)
+        migrate_state(self, state, prefix, about.get("version"))
         super()._load_from_state_dict(state, prefix, about, *rest)
+        self._reconnect()
         self._outdate()
 
 

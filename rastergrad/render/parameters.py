@@ -1,8 +1,9 @@
 """How the scene's modules hold the tensors that they are given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import chain
+from numbers import Real
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -19,19 +20,17 @@ M = TypeVar("M", bound=nn.Module)
 _FAR_FROM_ORIGIN = 2.0**14
 
 
-def as_floats(
-    values: Tensor | Sequence[float] | float, dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """A tensor as it is, and numbers as a new one."""
-    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+def as_floats(values: Tensor | Sequence[float] | float) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float32)
 
 
 def as_position(values: Tensor | Sequence[float]) -> Tensor:
     """`as_floats`, but in float64 for numbers as large as map coordinates."""
     if isinstance(values, Tensor):
         return values
-    exact = torch.tensor(values, dtype=torch.float64)
-    return exact if (exact.abs() >= _FAR_FROM_ORIGIN).any() else exact.float()
+    numbers = values if isinstance(values, Iterable) else ()
+    is_far = any(isinstance(x, Real) and abs(float(x)) >= _FAR_FROM_ORIGIN for x in numbers)
+    return torch.tensor(values, dtype=torch.float64 if is_far else torch.float32)
 
 
 def on_device(module: M, device: torch.device | None) -> M:
@@ -65,6 +64,7 @@ class Holder(nn.Module):
 
     FIELDS: ClassVar[tuple[str, ...]] = ()
     TRAINABLE: ClassVar[tuple[str, ...]] = ()  # at first
+    _is_built = False
 
     def update(self, **fields: Any) -> None:
         """Assign several fields that fit only each other, as after remeshing; all or none."""
@@ -73,9 +73,12 @@ class Holder(nn.Module):
                 f"{type(self).__name__}: fields are {', '.join(self.FIELDS)}, got {unknown[0]}"
             )
         fields = self._checked(fields)
-        before = {name: getattr(self, name, None) for name in fields}
-        self._store(fields)
-        check_users(self, undo=lambda: self._store(before))
+        before = self._present(fields)
+        self._store(fields, before)
+        if not self._is_built:
+            self._is_built = True
+        elif not all(_is_of_one_shape(value, before[name]) for name, value in fields.items()):
+            check_users(self, undo=lambda: self._store(before, self._present(before)))
         self._updated(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -113,21 +116,29 @@ class Holder(nn.Module):
             if part is not self:
                 _users.setdefault(part, WeakSet()).add(self)
 
-    def _on_own_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(next(chain(self.parameters(), self.buffers()), tensor).device)
+    def _present(self, names: Iterable[str]) -> Fields:
+        return {name: getattr(self, name) if self._is_built else None for name in names}
 
-    def _store(self, fields: Fields) -> None:
+    def _on_own_device(self, tensor: Tensor) -> Tensor:
+        """That of the first field."""
+        return tensor.to(getattr(self, self.FIELDS[0]).device) if self._is_built else tensor
+
+    def _store(self, fields: Fields, before: Fields) -> None:
         for name, value in fields.items():
-            old = getattr(self, name, None)
-            if parametrize.is_parametrized(self, name):
-                super().__setattr__(name, value)
+            old = before[name]
+            # A parametrization is a property of the class.
+            if isinstance(getattr(type(self), name, None), property):
+                object.__setattr__(self, name, value)
             elif isinstance(value, Tensor) or isinstance(old, Tensor):
-                trainable = name in self.TRAINABLE
-                if isinstance(old, nn.Parameter):
-                    trainable = old.requires_grad
+                is_parameter = isinstance(old, nn.Parameter)
+                trainable = old.requires_grad if is_parameter else name in self.TRAINABLE
                 hold(self, name, value, trainable=trainable)
             else:
                 super().__setattr__(name, value)
+
+
+def _is_of_one_shape(new: Any, old: Any) -> bool:
+    return isinstance(new, Tensor) and isinstance(old, Tensor) and new.shape == old.shape
 
 
 # The modules that each is a part of. It is kept apart from them, so that copies do not take it.
@@ -136,6 +147,8 @@ _users: WeakKeyDictionary[nn.Module, WeakSet[Holder]] = WeakKeyDictionary()
 
 def check_users(part: nn.Module, undo: Callable[[], None]) -> None:
     """After a change to `part`, such as a texture, which may not suit the meshes that use it."""
+    if torch.compiler.is_compiling():  # which cannot trace weak references
+        return
     try:
         for user in list(_users.get(part, ())):
             user.check_parts()
