@@ -68,7 +68,7 @@ class MergedCloud:
         object_id = None
         if self.options.object_ids:
             object_id = F.pad(self._owners + self.first_id, (0, 1), value=-1)[image.point]
-        if surface is None or not any(map(is_differentiated, (surface.depth, self.positions))):
+        if surface is None or not is_differentiated(surface.depth, self.positions):
             return Layer(color, alpha, depth, normals, object_id)
         # What comes through is then in front of the surface, and no longer behind it.
         new_color, new_alpha, new_depth = self._coming_through(near, surface.depth)

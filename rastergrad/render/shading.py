@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rastergrad import ops
 from rastergrad.ops.formulas import xp
-from rastergrad.ops.runtime.schedules import is_transformed
+from rastergrad.ops.runtime.schedules import is_differentiated
 from rastergrad.render.attributes import Attribute
 from rastergrad.render.camera import Camera
 from rastergrad.render.cutouts import Cutout, as_cutout, unpremultiplied
@@ -52,7 +52,7 @@ class SurfaceImages:
             alpha = self.mask[..., None].to(self.dtype)
         elif all(cutout and cutout.has_exact_opacity for cutout in self._cutouts):
             alpha = self._filtered_cutouts[..., -1:]
-            if not _is_differentiated(*self.uv, *(each.image for each in opacities if each)):
+            if not is_differentiated(*self.uv, *(each.image for each in opacities if each)):
                 alpha = alpha.detach()  # from the colours that were looked up with it
         else:
             alpha = self._textured(opacities, absent=1.0)
@@ -77,7 +77,7 @@ class SurfaceImages:
         """Along the pixel's ray, but differentiated as seen from a point fixed on the surface."""
         cameras, along_rays = self.cameras, self._along_rays
         moving = self.mesh.vertices, cameras.camera_from_world, cameras.focal, cameras.center
-        if cameras.projection != "perspective" or not _is_differentiated(*moving):
+        if cameras.projection != "perspective" or not is_differentiated(*moving):
             return along_rays
         offset = (cameras.position[:, None, None] - self.position).to(self.dtype)
         from_surface = ops.unit_vectors(offset)
@@ -170,7 +170,3 @@ class SurfaceImages:
                 ops.sample_texture(array, *self.uv, sampler=sampler, bias=bias, layer=layer)
             )
         return sum(images[1:], images[0])
-
-
-def _is_differentiated(*tensors: Tensor) -> bool:
-    return is_transformed() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))

@@ -39,6 +39,6 @@ def is_transformed() -> bool:
     return private.is_transformed()
 
 
-def is_differentiated(tensor: Tensor) -> bool:
-    """Whether anyone may ask for a derivative in `tensor`, which a transform does not let on."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed()
+def is_differentiated(*tensors: Tensor) -> bool:
+    """Whether anyone may ask for a derivative in one of them, which a transform does not let on."""
+    return (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or is_transformed()

@@ -33,16 +33,21 @@ class Options(NamedTuple):
 
 @shortcut
 def sample_texture(
-    texture: Tensor | Pyramid | TextureArray,  # [Ht, Wt, C] or [B, Ht, Wt, C]
-    uv: Tensor,  # [B, H, W, 2]; (0, 0) is the top left corner
-    uv_derivatives: Tensor | None = None,  # [B, H, W, 2, 2]: u and v, per column and per row
+    texture: Tensor | Pyramid | TextureArray,
+    uv: Tensor,
+    uv_derivatives: Tensor | None = None,
     *,
     sampler: Sampler = DEFAULT_SAMPLER,
-    bias: float | Tensor = 0.0,  # or [B, H, W]
-    mask: Tensor | None = None,  # [B, H, W] bool
-    layer: Tensor | None = None,  # [B, H, W] each pixel's texture in an array; -1 for none
-) -> Tensor:  # [B, H, W, C], float32 at least; 0 outside `mask`
-    """Average the texture over each pixel's footprint.
+    bias: float | Tensor = 0.0,
+    mask: Tensor | None = None,
+    layer: Tensor | None = None,
+) -> Tensor:
+    """Average the texture over each pixel's footprint: [B, H, W, C], in float32 at least.
+
+    The texture is [Ht, Wt, C] or [B, Ht, Wt, C]. `uv` is [B, H, W, 2], with (0, 0) at the top left
+    corner, and `uv_derivatives` [B, H, W, 2, 2] has u and v per column and per row. `bias` may be
+    [B, H, W]. The result is 0 outside `mask` [B, H, W]. `layer` [B, H, W] picks each pixel's
+    texture in an array, and is -1 for none.
 
     `bias` is added to the mip level; without derivatives it is the level. Differentiable in the
     texture, `uv`, the derivatives and `bias`. NaN among the last three counts as 0, and values

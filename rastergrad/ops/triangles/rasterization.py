@@ -25,18 +25,21 @@ class Options(NamedTuple):
 
 @shortcut
 def rasterize(
-    clip: Tensor,  # [B, V, 4]
-    faces: Tensor,  # [F, 3] or [B, F, 3]
-    size: tuple[int, int],  # height, width
+    clip: Tensor,
+    faces: Tensor,
+    size: tuple[int, int],
     *,
-    near: float | Tensor = -1.0,  # or [B, H, W]
-    far: float | Tensor = 1.0,  # or [B, H, W]
-    cull: Cull | Tensor = "none",  # or [F] bool, or signs [B, F] or [B, 1]
+    near: float | Tensor = -1.0,
+    far: float | Tensor = 1.0,
+    cull: Cull | Tensor = "none",
     tie: Tie = "first",
-    near_face: Tensor | None = None,  # like `near`
+    near_face: Tensor | None = None,
     derivatives: bool = False,
 ) -> Fragments:
     """Find the nearest triangle at each pixel's centre. Rows grow with clip y.
+
+    `clip` is [B, V, 4], `faces` [F, 3] or [B, F, 3], and `size` (height, width). `near`, `far` and
+    `near_face` may be [B, H, W], and `cull` may be [F] bool or signs [B, F] or [B, 1].
 
     Only z/w from `near` to `far`, both included, is drawn; per-pixel bounds narrow [-1, 1]. A
     face's front is the side on which its corners run counter-clockwise, with row 0 on top; a
