@@ -2,8 +2,7 @@
 
 import torch
 from torch import Tensor, abs, ceil, exp2, floor, log2, ones_like, sqrt, where, zeros_like
-
-from rastergrad.ops.runtime.schedules import is_differentiated
+from torch.autograd.forward_ad import unpack_dual
 
 __all__ = [
     "Bound",
@@ -29,9 +28,13 @@ __all__ = [
 Bound = Tensor | float
 
 
+def _has_derivative(value: Tensor) -> bool:
+    return value.requires_grad or unpack_dual(value).tangent is not None
+
+
 def _differentiated(value: Tensor, bound: Bound) -> bool:
     """`Tensor.clamp` is quicker, but its gradient at a tie differs between PyTorch's releases."""
-    return is_differentiated(value) or (isinstance(bound, Tensor) and is_differentiated(bound))
+    return _has_derivative(value) or (isinstance(bound, Tensor) and _has_derivative(bound))
 
 
 def minimum(value: Tensor, bound: Bound) -> Tensor:
@@ -67,6 +70,6 @@ def to_float(value: Bound, like: Tensor) -> Tensor:
 
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     """Exactly `value`, but differentiated as `surrogate`."""
-    if not is_differentiated(surrogate):
+    if not _has_derivative(surrogate):
         return value
     return value.detach() + (surrogate - surrogate.detach())
