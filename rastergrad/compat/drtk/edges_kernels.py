@@ -9,17 +9,10 @@ from torch import Tensor
 from rastergrad.compat.drtk import edge_motion as motion_formulas
 from rastergrad.compat.drtk.edges import Options
 from rastergrad.compat.drtk.rasterization_kernels import clip_positions
+from rastergrad.ops.blocks.arrays import stack4
 from rastergrad.ops.blocks.copy_kernels import copied
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    neighbours,
-    own_tile,
-    stack4,
-    store_planes,
-    tiles_over,
-)
+from rastergrad.ops.blocks.images import store_planes
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, neighbours, own_tile, tiles_over
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel, register_limit

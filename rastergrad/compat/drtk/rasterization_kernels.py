@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.compat.drtk import pixel_space as pixel_formulas
+from rastergrad.ops.blocks.arrays import stack4, store_rows
 from rastergrad.ops.blocks.row_blocks import block_programs, load_vector, own_block
-from rastergrad.ops.blocks.tiles import Tiles, own_tile, stack4, store_rows, tiles_over
+from rastergrad.ops.blocks.tiles import Tiles, own_tile, tiles_over
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Tensors
 from rastergrad.ops.runtime.launch import Pointer, exact_kernel, kernel

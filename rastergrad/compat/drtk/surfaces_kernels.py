@@ -5,20 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rastergrad.compat.drtk.rasterization_kernels import pixel_space
+from rastergrad.ops.blocks.arrays import load_or, stack4, unstack4
+from rastergrad.ops.blocks.images import load_planes, store_planes
 from rastergrad.ops.blocks.row_blocks import load_vector
 from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    load_or,
-    load_planes,
-    own_tile,
-    stack4,
-    store_planes,
-    tiles_over,
-    unstack4,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, own_tile, tiles_over
 from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.runtime.definition import Backward, NoOptions, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.tiles import stack4, store_rows, unstack4
+from rastergrad.ops.blocks.arrays import stack4, store_rows, unstack4
 from rastergrad.ops.runtime.launch import Pointer, blocks, kernel
 
 BLOCK = tl.constexpr(512)

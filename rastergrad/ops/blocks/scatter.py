@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.tiles import row_offsets
+from rastergrad.ops.blocks.arrays import row_offsets
 from rastergrad.ops.runtime.launch import Kernel, Pointer, blocks
 
 # An element's largest term becomes this many units, which leaves room for 2³² terms.

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from rastergrad.ops.blocks import tiles
+from rastergrad.ops.blocks.arrays import stack4, unstack4
 from rastergrad.ops.blocks.scatter import (
     launch_scatter,
     padded_like,
@@ -23,7 +24,6 @@ from rastergrad.ops.blocks.scatter import (
     scatter_rows,
     unpadded,
 )
-from rastergrad.ops.blocks.tiles import stack4, unstack4
 from rastergrad.ops.gaussians import footprints
 from rastergrad.ops.gaussians.blending import Options
 from rastergrad.ops.gaussians.footprints import Footprint, Moments

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from rastergrad.ops.blocks.arrays import stack4, unstack4
 from rastergrad.ops.blocks.row_blocks import (
     block_programs,
     load_vector,
@@ -17,7 +18,6 @@ from rastergrad.ops.blocks.row_blocks import (
     vector_where,
 )
 from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
-from rastergrad.ops.blocks.tiles import stack4, unstack4
 from rastergrad.ops.formulas import vectors as vector_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector

@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from rastergrad.ops.blocks.arrays import load_rows, unstack4
 from rastergrad.ops.blocks.bin_kernels import Bins, Cells, bin_boxes, place_in_bin, store_box
 from rastergrad.ops.blocks.row_blocks import BLOCK, block_programs, own_block, own_rows
-from rastergrad.ops.blocks.tiles import load_rows, unstack4
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.gaussians import footprints as footprint_formulas
 from rastergrad.ops.gaussians.footprints import Footprint

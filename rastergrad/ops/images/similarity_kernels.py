@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, stack4, store_rows, unstack4
 from rastergrad.ops.blocks.row_blocks import BLOCK
-from rastergrad.ops.blocks.tiles import load_rows, stack4, store_rows, unstack4
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.images import formulas as similarity_formulas
 from rastergrad.ops.images import similarity

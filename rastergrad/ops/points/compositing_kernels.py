@@ -6,16 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import lanes_for, load_rows, store_rows
 from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, scatter_rows, unpadded
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    lanes_for,
-    load_rows,
-    own_tile,
-    store_rows,
-    tiles_over,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, own_tile, tiles_over
 from rastergrad.ops.points import compositing
 from rastergrad.ops.points.compositing import Options
 from rastergrad.ops.points.disc_kernels import discs, feature_stride

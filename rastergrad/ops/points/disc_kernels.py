@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_or, load_rows, unstack4
 from rastergrad.ops.blocks.scatter import Group, aggregate, elect, scatter_rows
-from rastergrad.ops.blocks.tiles import Tile, load_or, load_rows, unstack4
+from rastergrad.ops.blocks.tiles import Tile
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.points import discs as disc_formulas
 from rastergrad.ops.points.coverage import Coverage, Geometry

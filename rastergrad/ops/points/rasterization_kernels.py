@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from rastergrad.ops.blocks.arrays import load_or, stack4
 from rastergrad.ops.blocks.scatter import launch_scatter
-from rastergrad.ops.blocks.tiles import Tiles, any_lane, load_or, own_tile, stack4
+from rastergrad.ops.blocks.tiles import Tiles, any_lane, own_tile
 from rastergrad.ops.points import binning_kernels as binning
 from rastergrad.ops.points.binning_kernels import BATCH, Bins
 from rastergrad.ops.points.coverage import Coverage, Geometry

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rastergrad.ops.blocks.arrays import load_or, load_rows, stack4, store_rows, unstack4
 from rastergrad.ops.blocks.scatter import (
     aggregate,
     launch_scatter,
@@ -17,17 +18,7 @@ from rastergrad.ops.blocks.scatter import (
     scatter_add,
     unpadded,
 )
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    load_or,
-    load_rows,
-    own_tile,
-    stack4,
-    store_rows,
-    unstack4,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, own_tile
 from rastergrad.ops.points import binning_kernels as binning
 from rastergrad.ops.points.binning_kernels import BATCH, Bins
 from rastergrad.ops.points.coverage import Geometry

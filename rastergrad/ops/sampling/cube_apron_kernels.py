@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, store_rows
 from rastergrad.ops.blocks.scatter import launch_scatter, scatter_rows
-from rastergrad.ops.blocks.tiles import load_rows, store_rows
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, blocks, kernel, power_of_two
 from rastergrad.ops.sampling.cube_apron import Options

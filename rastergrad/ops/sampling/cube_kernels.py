@@ -7,15 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    load_or,
-    load_pair,
-    own_tile,
-    store_pair,
-    tiles_over,
-)
+from rastergrad.ops.blocks.arrays import load_or
+from rastergrad.ops.blocks.images import load_pair, store_pair
+from rastergrad.ops.blocks.tiles import Tile, Tiles, own_tile, tiles_over
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.runtime.definition import Backward, NoOptions, Tensors

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rastergrad.ops.blocks.tiles import lanes_for, load_rows
+from rastergrad.ops.blocks.arrays import lanes_for, load_rows
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.runtime.launch import Pointer

@@ -7,19 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_or
+from rastergrad.ops.blocks.images import load_image, load_pair, store_image, store_pair
 from rastergrad.ops.blocks.scatter import aggregate, elect, launch_scatter
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    load_image,
-    load_or,
-    load_pair,
-    own_tile,
-    store_image,
-    store_pair,
-    tiles_over,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, own_tile, tiles_over
 from rastergrad.ops.formulas.varying import Varying
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_like, kernel

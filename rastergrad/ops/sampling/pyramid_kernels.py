@@ -14,14 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    lanes_for,
-    load_image,
-    load_rows,
-    store_image,
-    store_rows,
-)
+from rastergrad.ops.blocks.arrays import lanes_for, load_rows, store_rows
+from rastergrad.ops.blocks.images import load_image, store_image
+from rastergrad.ops.blocks.tiles import Tile
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, blocks, empty_like, kernel, power_of_two

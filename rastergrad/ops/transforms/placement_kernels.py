@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, stack4, unstack4
 from rastergrad.ops.blocks.row_blocks import (
     Block,
     block_programs,
@@ -16,7 +17,6 @@ from rastergrad.ops.blocks.row_blocks import (
     vector_where,
 )
 from rastergrad.ops.blocks.scatter import aggregate, elect, launch_scatter, scatter_rows
-from rastergrad.ops.blocks.tiles import load_rows, stack4, unstack4
 from rastergrad.ops.formulas import vectors as vector_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, stack4, store_rows, unstack4
 from rastergrad.ops.blocks.row_blocks import block_programs, load_finite, own_block
 from rastergrad.ops.blocks.scatter import launch_scatter, scatter_add
-from rastergrad.ops.blocks.tiles import load_rows, stack4, store_rows, unstack4
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector
 from rastergrad.ops.runtime.definition import Backward, Tensors

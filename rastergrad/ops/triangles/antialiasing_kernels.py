@@ -12,19 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, store_rows, unstack4
 from rastergrad.ops.blocks.row_blocks import block_programs, own_block
 from rastergrad.ops.blocks.scatter import launch_scatter
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    load_rows,
-    neighbours,
-    own_tile,
-    store_rows,
-    tiles_over,
-    unstack4,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, neighbours, own_tile, tiles_over
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, empty_like, kernel

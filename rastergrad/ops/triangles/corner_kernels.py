@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, stack4, unstack4
 from rastergrad.ops.blocks.scatter import aggregate, elect, merge_neighbours, scatter_rows
-from rastergrad.ops.blocks.tiles import Tile, load_rows, stack4, unstack4
+from rastergrad.ops.blocks.tiles import Tile
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.launch import Pointer, batch_stride
 from rastergrad.ops.triangles import barycentric as barycentric_formulas

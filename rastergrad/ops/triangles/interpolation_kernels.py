@@ -6,24 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    lanes_for,
+from rastergrad.ops.blocks.arrays import lanes_for, load_rows, stack4, store_rows, unstack4
+from rastergrad.ops.blocks.images import (
     load_image,
     load_pair,
     load_planes,
-    load_rows,
-    own_tile,
-    stack4,
     store_pair,
     store_planes,
-    store_rows,
-    tiles_over,
-    unstack4,
 )
+from rastergrad.ops.blocks.scatter import launch_scatter, padded_like, unpadded
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, own_tile, tiles_over
 from rastergrad.ops.formulas import clip_space as clip_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.varying import Varying

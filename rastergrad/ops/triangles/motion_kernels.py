@@ -13,30 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import stack4, store_rows
 from rastergrad.ops.blocks.copy_kernels import copied
 from rastergrad.ops.blocks.scatter import scatter_rows, scatter_sums
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    neighbours,
-    own_tile,
-    stack4,
-    store_rows,
-    tiles_over,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, neighbours, own_tile, tiles_over
 from rastergrad.ops.formulas import linear_depth as depth_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel, multiprocessors, register_limit
 from rastergrad.ops.triangles.boundaries import Step
-from rastergrad.ops.triangles.boundary_kernels import (
-    Layer,
-    Walkers,
-    follow,
-    is_close,
-    walks,
-)
+from rastergrad.ops.triangles.boundary_kernels import Layer, Walkers, follow, is_close, walks
 from rastergrad.ops.triangles.boundary_motion import Options
 from rastergrad.ops.triangles.corner_kernels import (
     corner_rows,

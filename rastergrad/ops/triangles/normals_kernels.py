@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import stack4
 from rastergrad.ops.blocks.row_blocks import (
     Block,
     block_programs,
@@ -12,7 +13,6 @@ from rastergrad.ops.blocks.row_blocks import (
     store_vector,
 )
 from rastergrad.ops.blocks.scatter import launch_scatter, ordered_sums, scatter_rows
-from rastergrad.ops.blocks.tiles import stack4
 from rastergrad.ops.formulas import vectors as vector_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.vectors import Vector

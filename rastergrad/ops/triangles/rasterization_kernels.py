@@ -5,18 +5,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from rastergrad.ops.blocks.arrays import load_or, stack4, store_rows
+from rastergrad.ops.blocks.images import load_pair, store_pair
 from rastergrad.ops.blocks.scatter import launch_scatter
-from rastergrad.ops.blocks.tiles import (
-    Tiles,
-    any_lane,
-    load_or,
-    load_pair,
-    own_tile,
-    stack4,
-    store_pair,
-    store_rows,
-    tiles_over,
-)
+from rastergrad.ops.blocks.tiles import Tiles, any_lane, own_tile, tiles_over
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, kernel
 from rastergrad.ops.triangles.corner_kernels import (

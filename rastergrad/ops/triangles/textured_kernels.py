@@ -11,17 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import lanes_for, load_or, load_rows, store_rows
 from rastergrad.ops.blocks.scatter import scatter_sums
-from rastergrad.ops.blocks.tiles import (
-    Tile,
-    Tiles,
-    any_lane,
-    lanes_for,
-    load_or,
-    load_rows,
-    own_tile,
-    store_rows,
-)
+from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, own_tile
 from rastergrad.ops.formulas import linear_depth as depth_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.formulas.linear_depth import LinearDepth

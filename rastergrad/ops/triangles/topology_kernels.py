@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rastergrad.ops.blocks.arrays import load_rows, unstack4
 from rastergrad.ops.blocks.row_blocks import block_programs, own_block
-from rastergrad.ops.blocks.tiles import any_lane, load_rows, unstack4
+from rastergrad.ops.blocks.tiles import any_lane
 from rastergrad.ops.formulas import hashes as hash_formulas
 from rastergrad.ops.formulas.binder import for_triton
 from rastergrad.ops.runtime.definition import NoOptions, Tensors
