@@ -24,7 +24,11 @@ MOST_INSERTIONS, MOST_SLOTS, LARGEST_RADIUS, LARGEST_K = 1 << 24, 1 << 23, 3.0, 
 
 
 def few_and_small(cloud: Cloud, maps: DepthMaps) -> bool:
-    (height, width, perspective), batch, radius = cloud.frame, len(cloud.clip), cloud.radii.common
+    (height, width, perspective), batch, radius = (
+        cloud.frame,
+        cloud.clip.shape[0],
+        cloud.radii.common,
+    )
     return (
         all(tensor is None for tensor in (cloud.radii.each, maps.near, maps.far))
         and not perspective
@@ -37,7 +41,7 @@ def few_and_small(cloud: Cloud, maps: DepthMaps) -> bool:
 
 def insert_points(cloud: Cloud) -> Tensor:  # [B, H, W, K] int64
     """Keys in depth order, whose low 32 bits are the point, or -1."""
-    (height, width, _), batch = cloud.frame, len(cloud.clip)
+    (height, width, _), batch = cloud.frame, cloud.clip.shape[0]
     shape = batch, height, width, cloud.k
     keys: Tensor = cloud.clip.new_full(shape, UNUSED.value, dtype=torch.int64)
     _insert(batch * blocks(cloud.size, WARP.value), keys, cloud, num_warps=1)

@@ -36,7 +36,7 @@ SLOTS = tl.constexpr(512)
 def forward(options: Coverage, *inputs: Any) -> Tensors:
     geometry, (height, width, _) = Geometry(*inputs), options.frame
     clip, cloud, maps = geometry.clip, cloud_of(options, geometry), depth_maps(geometry)
-    shape = len(clip), height, width, options.k
+    shape = clip.shape[0], height, width, options.k
     if few_and_small(cloud, maps):
         keys, point = insert_points(cloud), clip.new_empty(shape, dtype=torch.int32)
     else:
@@ -86,7 +86,9 @@ class Slots(NamedTuple):
 
 
 def _slot_programs(cloud: Cloud) -> int:
-    return len(cloud.clip) * cloud.frame.height * blocks(cloud.frame.width * cloud.k, SLOTS.value)
+    return (
+        cloud.clip.shape[0] * cloud.frame.height * blocks(cloud.frame.width * cloud.k, SLOTS.value)
+    )
 
 
 @triton.jit

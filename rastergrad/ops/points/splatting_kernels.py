@@ -70,7 +70,7 @@ def _splats(options: Options, *inputs: Any) -> Splats:
 def forward(options: Options, *inputs: Any) -> Tensors:
     splats, (height, width, _) = _splats(options, *inputs), options.coverage.frame
     cloud, clip = splats.cloud, splats.cloud.clip
-    shape = len(clip), height, width
+    shape = clip.shape[0], height, width
     tiles = binning.warp_tiles(shape)
     if few_and_small(cloud, splats.maps):
         bins = Bins(insert_points(cloud), None)  # each pixel has entries of its own
