@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "rastergrad"
 # What each part stands on. A module belongs to the longest part that holds it.
 LAYERS = {
     "ops.checks": [],
-    "ops.formulas": ["ops.runtime"],
+    "ops.formulas": [],
     "ops.runtime": ["ops.checks"],
     "ops.blocks": ["ops.formulas", "ops.runtime"],
     "ops.portable": ["ops.runtime"],

@@ -241,7 +241,7 @@ def test_objects_come_and_go_as_attributes():
     assert list(scene.poses) == ["wall"]
     with pytest.raises(ValueError, match="name must be a free attribute, got 'render'"):
         Scene(render=scene.wall)
-    with pytest.raises(ValueError, match="wall must be a Mesh or a PointCloud, got str"):
+    with pytest.raises(ValueError, match="wall must be a Mesh, a PointCloud or Gaussians, got str"):
         Scene(wall="wall.obj")
 
 
