@@ -2,7 +2,8 @@
 
 Runs the exercises on CPU tensors, with each launch turned into a compilation. With no exercise
 named, it fails unless every kernel in the package was compiled. The name "wide" stands for
-the largest sparse convolutions.
+the largest sparse convolutions. The target "ir" stops at Triton's IR, in a tenth of the time, which
+is enough to find what the interpreter accepts and the compiler does not.
 """
 
 import importlib
@@ -25,6 +26,10 @@ from rastergrad.ops.sampling import replica_kernels
 TARGETS = {"sm_75": 64, "sm_80": 163, "sm_90": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64}
 
 
+class IrIsValid(Exception):
+    pass
+
+
 def compile_instead_of_launching(target):
     """Returns the list that each (kernel, compiled kernel) is appended to."""
     launch.ON_ROCM = target.startswith("gfx")
@@ -43,7 +48,10 @@ def compile_instead_of_launching(target):
 
     def compile_only(self, programs, values, constants, options):
         constants = map(launch._for_compiler, constants)
-        binary = self.jitted.warmup(*values, *constants, grid=(1,), **options, **self.options)
+        try:
+            binary = self.jitted.warmup(*values, *constants, grid=(1,), **options, **self.options)
+        except IrIsValid:
+            binary = None
         compiled.append((self, binary))
 
     compiled = []
@@ -70,8 +78,19 @@ def convolve_widely():
         layer(ops.SparseConvTensor(features, sites, (2, 2, 2), 1)).features.sum().backward()
 
 
+def stop_at_the_ir():
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    def stop(*_):
+        raise IrIsValid
+
+    CUDABackend.make_ttgir = staticmethod(stop)
+
+
 def main(target, *names):
-    compiled = compile_instead_of_launching(target)
+    compiled = compile_instead_of_launching("sm_90" if target == "ir" else target)
+    if target == "ir":
+        stop_at_the_ir()
     replica_kernels.LEAST_LOOKUPS = 1  # or only a large call would launch their kernel
     with ops.use_schedule("kernels"):
         for name in names or EXERCISES:
@@ -79,7 +98,7 @@ def main(target, *names):
                 convolve_widely()
             else:
                 outputs_and_gradients(*EXERCISES[name]("cpu", 1))
-    for _, binary in compiled:
+    for _, binary in [] if target == "ir" else compiled:
         assert target in binary.asm["amdgcn" if launch.ON_ROCM else "ptx"]
         assert binary.metadata.shared <= 1024 * TARGETS[target], (
             binary.name,

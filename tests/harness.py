@@ -21,6 +21,7 @@ def _prepare_interpreter():
     # Checking each integer operation for overflow is off on the GPU too.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._get_np_dtype = cache(interpreter._get_np_dtype)
     # It patches the language again at each call of a Triton function, though once will do.
     patch_language, patched = interpreter._patch_lang, set()
     launch = interpreter.GridExecutor.__call__

@@ -33,12 +33,12 @@ def compile_kernels(*arguments):
 
 
 def test_every_kernel_compiles():
-    compile_kernels("sm_90")
+    compile_kernels("ir")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_120", "gfx942", "gfx1100"])
-def test_every_kernel_compiles_for_other_gpus_and_fits_their_shared_memory(target):
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
+def test_every_kernel_compiles_for_each_gpu_and_fits_its_shared_memory(target):
     compile_kernels(target)
     compile_kernels(target, "wide")
 
