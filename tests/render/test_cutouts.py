@@ -14,7 +14,8 @@ def card(*materials):
 
 def premultiplied(color, opacity):
     """The product, filtered as any texture is."""
-    return rg.TextureRenderer()(card(rg.Material(color * opacity)), SMALL).color.detach()
+    with rg.ops.use_schedule("portable"):
+        return rg.TextureRenderer()(card(rg.Material(color * opacity)), SMALL).color.detach()
 
 
 @pytest.mark.parametrize("coarser", [1, 2])

@@ -56,7 +56,8 @@ def test_clean_faces_are_left_as_they_are():
 
 
 def test_authored_normals_are_what_is_seen_from_either_side(device):
-    mesh = mesh_of(QUAD, QUAD_FACES, normals=TILTED).to(device)
+    with rg.ops.use_schedule("portable"):  # a mesh is prepared on the CPU as it leaves it
+        mesh = mesh_of(QUAD, QUAD_FACES, normals=TILTED).to(device)
     both = rg.Camera.look_at([(0, 0, 3), (0, 0, -3)], size=(4, 4))
     normals = rg.Scene(it=mesh).render(both, normals=True).normals
     assert_near(normals[:, 1, 2].cpu(), [TILTED[0], -TILTED[0]], 1e-5)
@@ -99,9 +100,9 @@ def test_each_kind_of_normals_in_one_scene(device):
     camera, scene, expected = FRONT.resized((8, 8)), rg.Scene(), 0
     for k, mesh in enumerate(meshes):
         pose, alone = rg.Pose(torch.randn(4), (k % 2 - 0.5, k // 2 - 0.5, 0), 0.28), rg.Scene()
-        for each in scene, alone:
-            each.add(f"mesh{k}", mesh, pose)
         with rg.ops.use_schedule("portable"):
+            for each in scene, alone:
+                each.add(f"mesh{k}", mesh, pose)
             expected = expected + alone.render(camera, normals=True).normals
     assert_near(scene.to(device).render(camera, normals=True).normals.cpu(), expected, 1e-4)
 

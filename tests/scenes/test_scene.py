@@ -378,7 +378,8 @@ def loaded_kinds():
 
 
 def test_what_files_bring_needs_no_values(kernels, monkeypatch):
-    scene = loaded_kinds().to("meta").requires_grad_()
+    with rg.ops.use_schedule("portable"):  # its meshes are prepared on the CPU
+        scene = loaded_kinds().to("meta").requires_grad_()
     monkeypatch.setattr(recording, "shapes_only", True)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     scene.leaf.update(vertices=2 * scene.leaf.vertices, normals=scene.leaf.normals + 1)
