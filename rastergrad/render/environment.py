@@ -39,12 +39,12 @@ class Environment(Holder):
         return cls(ops.sample_texture(image, torch.stack([u, v], -1), sampler=sampler, bias=level))
 
     def forward(
-        self,
-        directions: Tensor,  # [B, H, W, 3]
-        derivatives: Tensor | None = None,  # [B, H, W, 3, 2]
-        *,
-        bias: Tensor | float = 0.0,  # added to the mip level, which blurs
-    ) -> Tensor:  # [B, H, W, C]
+        self, directions: Tensor, derivatives: Tensor | None = None, *, bias: Tensor | float = 0.0
+    ) -> Tensor:
+        """The colours [B, H, W, C] in `directions` [B, H, W, 3].
+
+        Their `derivatives` [B, H, W, 3, 2] set the mip level, and a `bias` adds to it, which blurs.
+        """
         return ops.sample_cube(self.faces, directions, derivatives, bias=bias)
 
     def _checked(self, fields: Fields) -> Fields:

@@ -23,7 +23,11 @@ class PointRenderer(nn.Module):
     def forward(self, cloud: PointCloud, cameras: Camera) -> Rendering:
         cameras = cameras.to(cloud.positions.device)
         color, alpha, depth, _ = draw_points(
-            *(cloud.positions, cloud.features, cloud.radii, cloud.opacities, cameras),
+            cloud.positions,
+            cloud.features,
+            cloud.radii,
+            cloud.opacities,
+            cameras,
             radius_unit=cloud.radius_unit,
             points_per_pixel=self.points_per_pixel,
         )
@@ -51,7 +55,11 @@ def draw_points(
         radii = radii.nan_to_num(posinf=0.0) * cameras.mean_focal
     near_plane, far_plane = cameras.depth_bounds
     return ops.splat_points(
-        *(clip, radii.to(dtype), cameras.size, features, opacities.to(dtype)),
+        clip,
+        radii.to(dtype),
+        cameras.size,
+        features,
+        opacities.to(dtype),
         k=points_per_pixel,
         near=near_plane if near is None else near.clamp(min=near_plane),
         far=far_plane if far is None else far.clamp(max=far_plane),
