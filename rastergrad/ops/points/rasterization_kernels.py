@@ -86,9 +86,8 @@ class Slots(NamedTuple):
 
 
 def _slot_programs(cloud: Cloud) -> int:
-    return (
-        cloud.clip.shape[0] * cloud.frame.height * blocks(cloud.frame.width * cloud.k, SLOTS.value)
-    )
+    rows: int = cloud.clip.shape[0] * cloud.frame.height
+    return rows * blocks(cloud.frame.width * cloud.k, SLOTS.value)
 
 
 @triton.jit
