@@ -14,6 +14,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import harness
 
+# Larger cases of kernels that other tests also reach, which take the interpreter many seconds each.
+SLOW_TO_INTERPRET = (
+    "test_crowding[kernels-30000",
+    "test_recorded_call[kernels-drtk.mipmap_grid_sample.bicubic.border.aniso4",
+    "test_recorded_call[kernels-drtk.mipmap_grid_sample.bicubic.reflection",
+    "test_recorded_call[kernels-drtk.mipmap_grid_sample.bicubic.zeros.aniso8",
+    "test_recorded_call[kernels-nvdiffrast.depth_peeler",
+    "test_recorded_call[kernels-pytorch3d.points_renderer.FoV",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith(SLOW_TO_INTERPRET) and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(params=["portable", "kernels"])
 def device(request):

@@ -21,7 +21,12 @@ def _prepare_interpreter():
     # Checking each integer operation for overflow is off on the GPU too.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    interpreter._get_np_dtype = cache(interpreter._get_np_dtype)
+    # It builds its table of dtypes at every operation.
+    find_dtype = interpreter._get_np_dtype
+    known_dtype = cache(find_dtype)
+    interpreter._get_np_dtype = lambda t: (find_dtype if t.scalar.is_ptr() else known_dtype)(
+        t.scalar
+    )
     # It patches the language again at each call of a Triton function, though once will do.
     patch_language, patched = interpreter._patch_lang, set()
     launch = interpreter.GridExecutor.__call__
