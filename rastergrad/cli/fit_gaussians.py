@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from rastergrad.cli.fits import print_summary, torchrun_group
+from rastergrad.cli.fits import add_shared_options, print_summary, torchrun_group
 from rastergrad.cli.progress import progress_bars
 from rastergrad.fitting.gaussians.fit import fit_gaussians
 
@@ -18,9 +18,7 @@ def add_to(commands: Any) -> None:
     add("--steps", type=int, metavar="N", help="default: 300 a photo up to 30000; on a CPU 1000")
     add("--budget", type=int, metavar="N", help="most Gaussians (default: 2000000; on a CPU 30000)")
     add("--size", type=int, metavar="N", help="photos' longest side (default: 1600; on a CPU 256)")
-    add("--hold-out", type=int, metavar="N", help="measure on the last of every N photos")
-    add("--masks", type=Path, metavar="DIR", help="images that are black where a photo is unusable")
-    add("--device", metavar="D", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    add_shared_options(parser)
     parser.set_defaults(run=run)
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from rastergrad.cli.fits import print_summary, torchrun_group
+from rastergrad.cli.fits import add_shared_options, print_summary, torchrun_group
 from rastergrad.cli.progress import progress_bars
 from rastergrad.fitting.texture.fit import fit_texture
 
@@ -17,9 +17,7 @@ def add_to(commands: Any) -> None:
     add("capture", type=Path, metavar="CAPTURE", help="folder with sparse/0 or transforms.json")
     add("-o", "--output", type=Path, required=True, metavar="OUT.glb", help="or OUT.obj")
     add("--size", type=int, metavar="N", help="texture side (default: what the photos support)")
-    add("--hold-out", type=int, metavar="N", help="measure on the last of every N photos")
-    add("--masks", type=Path, metavar="DIR", help="images that are black where a photo is unusable")
-    add("--device", metavar="D", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    add_shared_options(parser)
     parser.set_defaults(run=run)
 
 

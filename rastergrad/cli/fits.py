@@ -1,5 +1,6 @@
 """What the commands that fit a model share."""
 
+import argparse
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,13 @@ import torch.distributed as dist
 
 from rastergrad.fitting.gaussians.results import GaussianFit
 from rastergrad.fitting.texture.results import TextureFit
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hold-out", type=int, metavar="N", help="measure on the last of every N photos")
+    add("--masks", type=Path, metavar="DIR", help="images that are black where a photo is unusable")
+    add("--device", metavar="D", help="such as cpu or cuda:1 (default: cuda if there is one)")
 
 
 def print_summary(fit: TextureFit | GaussianFit, files: Sequence[Path]) -> None:
