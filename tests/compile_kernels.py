@@ -35,6 +35,7 @@ def compile_instead_of_launching(target):
     launch.ON_ROCM = target.startswith("gfx")
 
     if launch.ON_ROCM:
+        torch.version.hip = "any"
         gpu = GPUTarget("hip", target, 64 if target == "gfx942" else 32)
     else:
         gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)

@@ -130,6 +130,23 @@ def scatter_rows(
     scatter_add(target, offsets, values, mask)
 
 
+@triton.jit
+def totals_of(blocks: tl.tuple, STEPS: tl.constexpr) -> tl.tensor:
+    """The sums [2 ** STEPS] of as many `blocks` [N], in a quarter of the shuffles of one by one.
+
+    At each step a lane keeps half of the blocks, and passes the others to a lane that keeps those.
+    """
+    lane = tl.arange(0, blocks[0].shape[0])
+    for step in tl.static_range(STEPS):
+        keeps_odd = lane & (1 << step) != 0
+        kept: tl.tuple = ()
+        for k in tl.static_range(0, len(blocks), 2):
+            passed = tl.gather(tl.where(keeps_odd, blocks[k], blocks[k + 1]), lane ^ (1 << step), 0)
+            kept += (tl.where(keeps_odd, blocks[k + 1], blocks[k]) + passed,)
+        blocks = kept
+    return tl.sum(tl.reshape(blocks[0], [lane.shape[0] >> STEPS, 1 << STEPS]), 0)
+
+
 class Group(NamedTuple):
     """Lanes [N] that scatter to the same addresses, where atomics would run one after another."""
 

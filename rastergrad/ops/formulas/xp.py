@@ -17,6 +17,7 @@ __all__ = [
     "maximum",
     "minimum",
     "ones_like",
+    "quotient",
     "reciprocal",
     "sin",
     "sqrt",
@@ -65,6 +66,11 @@ def reciprocal(value: Tensor) -> Tensor:
 
 def divide(value: Tensor, divisor: Tensor) -> Tensor:
     """Correctly rounded too, so that a value over itself is 1."""
+    return value / divisor
+
+
+def quotient(value: Bound, divisor: Tensor) -> Tensor:
+    """For inner loops, where the divisor is of ordinary size: within 2 ulp, and quick."""
     return value / divisor
 
 

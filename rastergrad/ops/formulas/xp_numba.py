@@ -209,6 +209,9 @@ def divide(value: Number, divisor: Number) -> Number:
     return value / divisor
 
 
+quotient = divide
+
+
 def to_int(value: Number) -> Number:
     builder = value.builder
     if kind_of(value) == FLOAT:

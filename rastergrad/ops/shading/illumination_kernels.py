@@ -13,7 +13,7 @@ from rastergrad.ops.blocks.row_blocks import (
     store_vector,
     vector_where,
 )
-from rastergrad.ops.blocks.scatter import scatter_add, scatter_sums
+from rastergrad.ops.blocks.scatter import scatter_add, scatter_sums, totals_of
 from rastergrad.ops.blocks.tables import Table, first_of, table_of
 from rastergrad.ops.blocks.tiles import Tile, Tiles, any_lane, in_plane, own_tile, tiles_over
 from rastergrad.ops.formulas import vectors as vector_formulas
@@ -150,11 +150,11 @@ def _visibility(lighting: Lighting, tile: Tile, light: tl.tensor, mask: tl.tenso
 
 
 @triton.jit
-def _load_light(lighting: Lighting, tile: Tile, light: tl.tensor, mask: tl.tensor) -> Light:
+def _load_light(lighting: Lighting, tile: Tile, light: tl.tensor) -> tuple[Vector, Vector]:
+    """Its direction or position, and its power."""
     at = lighting.lights.rows + (first_of(lighting.lights, tile.view) + light) * 6
     vector = Vector(tl.load(at), tl.load(at + 1), tl.load(at + 2))
-    power = Vector(tl.load(at + 3), tl.load(at + 4), tl.load(at + 5))
-    return Light(vector, power, _visibility(lighting, tile, light, mask))
+    return vector, Vector(tl.load(at + 3), tl.load(at + 4), tl.load(at + 5))
 
 
 @triton.jit
@@ -203,16 +203,18 @@ def _illuminate(
     if any_lane(mask):
         at = transport.prepared(_load_point(pixels, tile, mask), lighting.model)
         color = load_vector(pixels.color, tile.index, mask)
-        position = load_vector_or_zeros(pixels.position, tile.index, mask)
+        receiver = Receiver(at, color, load_vector_or_zeros(pixels.position, tile.index, mask))
         unshadowed = tl.full(mask.shape, LEAST_WEIGHT, tl.float32)
         weights = tl.full(mask.shape, LEAST_WEIGHT, tl.float32)
         for light in range(lighting.lights.size):
-            own = _load_light(lighting, tile, light, mask)
-            reflected, weight = transport.from_light(
-                Receiver(at, color, position), own, light >= BRIGHT, lighting.model, lighting.kind
-            )
-            found = vectors.plus(found, reflected)
-            unshadowed, weights = unshadowed + weight * own.seen, weights + weight
+            vector, power = _load_light(lighting, tile, light)
+            if any_lane(mask & ~transport.is_turned_away(receiver, vector, lighting.kind)):
+                own = Light(vector, power, _visibility(lighting, tile, light, mask))
+                reflected, weight = transport.from_light(
+                    receiver, own, light >= BRIGHT, lighting.model, lighting.kind
+                )
+                found = vectors.plus(found, reflected)
+                unshadowed, weights = unshadowed + weight * own.seen, weights + weight
         if lighting.radiance.texels is not None:
             amount = transport.share_of_samples(at)
             glossy = mask & (amount > 0)
@@ -268,10 +270,8 @@ def _samples_vjp(
 
 @triton.jit
 def _add_to_light(sums: Sums, row: tl.tensor, vector: Vector, power: Vector) -> None:
-    column, totals = tl.arange(0, 8), tl.zeros([8], tl.float32)
-    for k in tl.static_range(3):
-        totals = tl.where(column == k, tl.sum(vector[k]), totals)
-        totals = tl.where(column == 3 + k, tl.sum(power[k]), totals)
+    column, zero = tl.arange(0, 8), tl.zeros_like(power.x)
+    totals = totals_of((vector.x, vector.y, vector.z, power.x, power.y, power.z, zero, zero), 3)
     offsets = in_own_replica(row, sums.light_replicas) * 6 + column
     scatter_add(sums.lights, offsets, totals, (column < 6) & (totals != 0))
 
@@ -297,7 +297,7 @@ def _illuminate_backward(
         given, grad = _load_point(pixels, tile, mask), load_vector(grad_result, tile.index, mask)
         at = transport.prepared(given, lighting.model)
         color = load_vector(pixels.color, tile.index, mask)
-        position = load_vector_or_zeros(pixels.position, tile.index, mask)
+        receiver = Receiver(at, color, load_vector_or_zeros(pixels.position, tile.index, mask))
         unshadowed, grad_unshadowed = zero + 1, zero
         if lighting.radiance.texels is not None:
             of_samples = transport.share_of_samples(at)
@@ -319,24 +319,26 @@ def _illuminate_backward(
             if shade is not None:
                 grad_unshadowed = tl.where(mask, grad_amount * of_samples / weights, 0.0)
         for light in range(lighting.lights.size):
-            by_receiver, by_light = transport.from_light_vjp(
-                Receiver(at, color, position),
-                _load_light(lighting, tile, light, mask),
-                light >= BRIGHT,
-                lighting.model,
-                lighting.kind,
-                grad,
-                unshadowed,
-                grad_unshadowed,
-            )
-            grad_at = transport.added(grad_at, by_receiver.at)
-            grad_color = vectors.plus(grad_color, by_receiver.color)
-            if lighting.kind == "point":
-                grad_position = vectors.plus(grad_position, by_receiver.position)
-            _store_visibility_vjp(sums, lighting, tile, light, by_light.seen, mask)
-            if sums.lights is not None:
-                row = first_of(lighting.lights, tile.view) + light
-                _add_to_light(sums, row, by_light.vector, by_light.power)
+            vector, power = _load_light(lighting, tile, light)
+            if any_lane(mask & ~transport.is_turned_away(receiver, vector, lighting.kind)):
+                by_receiver, by_light = transport.from_light_vjp(
+                    receiver,
+                    Light(vector, power, _visibility(lighting, tile, light, mask)),
+                    light >= BRIGHT,
+                    lighting.model,
+                    lighting.kind,
+                    grad,
+                    unshadowed,
+                    grad_unshadowed,
+                )
+                grad_at = transport.added(grad_at, by_receiver.at)
+                grad_color = vectors.plus(grad_color, by_receiver.color)
+                if lighting.kind == "point":
+                    grad_position = vectors.plus(grad_position, by_receiver.position)
+                _store_visibility_vjp(sums, lighting, tile, light, by_light.seen, mask)
+                if sums.lights is not None:
+                    row = first_of(lighting.lights, tile.view) + light
+                    _add_to_light(sums, row, by_light.vector, by_light.power)
         grad_at = transport.prepared_vjp(given, lighting.model, grad_at)
     store_vector(result.color, tile.index, grad_color, tile.inside)
     store_vector(result.normal, tile.index, grad_at.normal, tile.inside)

@@ -118,9 +118,9 @@ def _light_row(lighting: Lighting, view: Number, light: Number) -> tuple[Number,
     return entry_of(lighting.lights, view, lighting.pixels.normal.shape[0]), light
 
 
-def _load_light(lighting: Lighting, at: Any, light: Number, ones: Number) -> Light:
-    (view, pixel), sharp, soft, seen = at, lighting.sharp, lighting.soft, ones
-    first = _sharp_count(lighting)
+def _load_light(lighting: Lighting, at: Any, light: Number) -> Light:
+    (view, pixel), sharp, soft = at, lighting.sharp, lighting.soft
+    first, seen = _sharp_count(lighting), lanes.zeros(light) + 1
     if sharp is not None:
         seen = lanes.only_if(light < first, lambda: sharp[view, light, pixel], seen)
     if soft is not None:
@@ -136,6 +136,17 @@ def _load_light(lighting: Lighting, at: Any, light: Number, ones: Number) -> Lig
 
 def _zeros(like: Number) -> tuple[Number, Vector]:
     return lanes.zeros(like), zero_vector(like)
+
+
+def _sum_of_lights(lighting: Lighting, receiver: Receiver, at: Any, term: Any, start: Any) -> Any:
+    """Of `term(index, light)`, over the lights that reach some pixel of the group."""
+
+    def add_light(index: Number, total: Any) -> Any:
+        light = _load_light(lighting, at, index)
+        is_lit = ~transport.is_turned_away(receiver, light.vector, lighting.options.kind)
+        return lanes.sum_below(xp.to_int(lanes.any_of(is_lit)), lambda _: term(index, light), total)
+
+    return lanes.fold(lighting.lights.shape[1], add_light, start)
 
 
 def _sum_of_samples(at: Point, amount: Number, term: Any, zeros: Any) -> Any:
@@ -154,15 +165,12 @@ def _illuminate_group(result: Array, shade: Array, lighting: Lighting, number: N
     at, (zero, none) = group_at(lighting.groups, number).at, _zeros(number)
     receiver, radiance = _load_receiver(lighting, at), lighting.radiance
 
-    def from_light(light: Number) -> Any:
-        own = _load_light(lighting, at, light, zero + 1)
+    def from_light(light: Number, own: Light) -> Any:
         found, weight = transport.from_light(receiver, own, light >= BRIGHT, *lighting.options)
         return found, weight * own.seen, weight
 
     least = zero + LEAST_WEIGHT
-    found, seen, weight = lanes.sum_below(
-        lighting.lights.shape[1], from_light, (none, least, least)
-    )
+    found, seen, weight = _sum_of_lights(lighting, receiver, at, from_light, (none, least, least))
     if radiance is not None:
         shade[number, 0, :], shade[number, 1, :] = seen / weight, weight
         of_samples = transport.share_of_samples(receiver.at)
@@ -237,8 +245,7 @@ def _illuminate_group_vjp(
         total, grad_mean = _samples_vjp(grad_texels, radiance, entry, receiver, mean, grad)
         grad_mean /= shade[number, 1, :]
 
-    def from_light(light: Number) -> Any:
-        own = _load_light(lighting, at, light, zero + 1)
+    def from_light(light: Number, own: Light) -> Any:
         by_receiver, (vector, power, seen) = transport.from_light_vjp(
             receiver, own, light >= BRIGHT, *lighting.options, grad, mean, grad_mean
         )
@@ -248,7 +255,7 @@ def _illuminate_group_vjp(
         _store_visibility_vjp(found.soft, at, light - _sharp_count(lighting), seen)
         return by_receiver
 
-    grad_at, color, position = lanes.sum_below(lighting.lights.shape[1], from_light, total)
+    grad_at, color, position = _sum_of_lights(lighting, receiver, at, from_light, total)
     point, model = _load_point(lighting.pixels, at), lighting.options.model
     normal, to_camera, gloss, lobe = transport.prepared_vjp(point, model, grad_at)
     rows = color, normal, to_camera, position, [gloss], [lobe]

@@ -73,20 +73,20 @@ def smith(cosine: Tensor, alpha: Tensor) -> Tensor:
 
 
 def smith_vjp(cosine: Tensor, alpha: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    scaled = grad / smith(cosine, alpha)
+    scaled = xp.quotient(grad, smith(cosine, alpha))
     return scaled * (1 - alpha * alpha) * cosine, scaled * (1 - cosine * cosine) * alpha
 
 
 def masking(lit: Tensor, seen: Tensor, alpha: Tensor) -> Tensor:
     """Smith's term over 4 `seen`, from the normal's cosines with the light and the camera."""
-    return 0.5 * lit / (lit * smith(seen, alpha) + seen * smith(lit, alpha) + 1e-20)
+    return xp.quotient(0.5 * lit, lit * smith(seen, alpha) + seen * smith(lit, alpha) + 1e-20)
 
 
 def masking_vjp(
     lit: Tensor, seen: Tensor, alpha: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     of_lit, of_seen = smith(lit, alpha), smith(seen, alpha)
-    inverse = 1 / (lit * of_seen + seen * of_lit + 1e-20)
+    inverse = xp.quotient(1.0, lit * of_seen + seen * of_lit + 1e-20)
     grad_below = -grad * 0.5 * lit * inverse * inverse
     by_lit, alpha_by_lit = smith_vjp(lit, alpha, grad_below * seen)
     by_seen, alpha_by_seen = smith_vjp(seen, alpha, grad_below * lit)
@@ -159,9 +159,9 @@ class Angles(NamedTuple):
 def _angles(at: Patch, to_light: Vector) -> Angles:
     lit, seen = xp.maximum(inner(at.normal, to_light), 0.0), inner(at.normal, at.to_camera)
     between = xp.maximum(2 + 2 * inner(at.to_camera, to_light), 1e-6)
-    aligned = xp.minimum((lit + seen) * (lit + seen) / between, 1.0)
+    aligned = xp.minimum(xp.quotient((lit + seen) * (lit + seen), between), 1.0)
     alpha = at.roughness * at.roughness
-    return Angles(lit, seen, between, aligned, (1 - aligned) / alpha + aligned * alpha)
+    return Angles(lit, seen, between, aligned, (1 - aligned) * (1 / alpha) + aligned * alpha)
 
 
 def mip_level(width: Tensor, roughness: Tensor, seen: Tensor) -> Tensor:
@@ -176,7 +176,8 @@ def mip_level_vjp(
     alpha = roughness * roughness
     by_area = (0.5 / LN_2) / (seen + smith(seen, alpha))
     by_seen, by_alpha = smith_vjp(seen, alpha, by_area)
-    return grad / (LN_2 * width), grad * 2 * roughness * by_alpha, grad * (by_area + by_seen)
+    grad_width = xp.quotient(grad, width) * (1 / LN_2)
+    return grad_width, grad * 2 * roughness * by_alpha, grad * (by_area + by_seen)
 
 
 def _specular_share(at: Patch, angles: Angles, is_cell: Tensor) -> Tensor:
@@ -208,7 +209,7 @@ def reflectance(
     """Of one light; and its weight among those whose shadows stand for the samples'."""
     angles = _angles(at, to_light)
     unmasked = masking(angles.lit, angles.seen, at.roughness * at.roughness)
-    specular, weight = unmasked / (angles.width * angles.width), xp.zeros_like(unmasked)
+    specular, weight = xp.quotient(unmasked, angles.width * angles.width), xp.zeros_like(unmasked)
     if in_environment:
         share = _specular_share(at, angles, is_cell)
         specular, weight = specular * share, (1 - share) * angles.lit * _near_mirror(angles)
@@ -225,14 +226,15 @@ def reflectance_vjp(
 ) -> tuple[Patch, Vector]:
     angles, alpha = _angles(at, to_light), at.roughness * at.roughness
     lit, seen, between, aligned, width = angles
-    lobe, cosine = 1 / (width * width), 0.5 * xp.sqrt(between)
+    lobe, cosine = xp.quotient(1.0, width * width), 0.5 * xp.sqrt(between)
     specular, share = masking(lit, seen, alpha) * lobe, xp.ones_like(lit)
     if in_environment:
         share = _specular_share(at, angles, is_cell)
     lobes = fresnel_vjp(Lobes(lit, specular * share, cosine, at.metallic), grad)
     grad_lit, grad_seen, grad_alpha = masking_vjp(lit, seen, alpha, lobes.specular * share * lobe)
-    grad_lit, grad_between = grad_lit + lobes.diffuse, lobes.cosine * 0.125 / cosine
-    grad_width, grad_roughness = -2 * lobes.specular * share * specular / width, xp.zeros_like(lit)
+    grad_lit, grad_between = grad_lit + lobes.diffuse, xp.quotient(lobes.cosine * 0.125, cosine)
+    grad_width = xp.quotient(-2 * lobes.specular * share * specular, width)
+    grad_roughness = xp.zeros_like(lit)
     if in_environment:
         grad_near = grad_weight * _near_mirror(angles)
         grad_share = lobes.specular * specular - grad_near * lit
@@ -242,8 +244,8 @@ def reflectance_vjp(
         grad_lit += grad_near * (1 - share) + 2 * seen * grad_mirror
         grad_seen += 2 * lit * grad_mirror + by_seen
         grad_between -= 0.5 * grad_mirror
-    grad_alpha += grad_width * (aligned - (1 - aligned) / (alpha * alpha))
-    grad_aligned = grad_width * (alpha - 1 / alpha) / between
+    grad_alpha += grad_width * (aligned - (1 - aligned) * (1 / (alpha * alpha)))
+    grad_aligned = xp.quotient(grad_width * (alpha - 1 / alpha), between)
     grad_lit = xp.where(lit > 0, grad_lit + grad_aligned * 2 * (lit + seen), 0.0)
     grad_seen += grad_aligned * 2 * (lit + seen)
     grad_across = 2 * (grad_between - grad_aligned * aligned)

@@ -153,6 +153,12 @@ class Light(NamedTuple):
     seen: Tensor  # from 0 to 1
 
 
+def is_turned_away(receiver: Receiver, light: Vector, kind: Kind) -> Tensor:
+    """Then the light adds nothing, to the picture or to any gradient. Half of a sky's are."""
+    to_light, _ = arriving(light, receiver.position, kind)
+    return inner(receiver.at.normal, to_light) <= 0
+
+
 def from_light(
     receiver: Receiver, light: Light, is_cell: Tensor, model: Model, kind: Kind
 ) -> tuple[Vector, Tensor]:
