@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from rastergrad.ops.blocks.arrays import load_or, stack4
 from rastergrad.ops.blocks.scatter import scatter_add, scatter_rows
+from rastergrad.ops.formulas.xp_triton import quotient
 from rastergrad.ops.gaussians import footprints
 from rastergrad.ops.gaussians.footprints import Footprint, Moments
 from rastergrad.ops.gaussians.group_kernels import (
@@ -23,8 +23,8 @@ from rastergrad.ops.gaussians.group_kernels import (
     Image,
     Tile,
     alphas,
-    falloffs_of,
     first_batch,
+    for_all_pixels,
     from_lane,
     group_of,
     is_disc,
@@ -42,9 +42,8 @@ from rastergrad.ops.gaussians.segment_kernels import Segments, load_span, state_
 from rastergrad.ops.runtime.launch import Pointer, kernel
 
 MAX_ALPHA, DISC_SLOPE = tl.constexpr(footprints.MAX_ALPHA), tl.constexpr(footprints.DISC_SLOPE)
-# Triton's interpreter has no libdevice, and cannot multiply bfloat16.
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_FACTOR_TYPE = tl.constexpr(tl.float32 if _IS_INTERPRETED else tl.bfloat16)
+# Triton's interpreter cannot multiply bfloat16.
+_FACTOR_TYPE = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
 
 
 class Upstream(NamedTuple):
@@ -157,15 +156,6 @@ def _weights_vjp(blend: Blend, tile: Tile, group: Group, grad: Upstream) -> tl.t
 
 
 @triton.jit
-def _quotient(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
-    """In two instructions, where a division takes six."""
-    if _IS_INTERPRETED:
-        return values / divisors
-    else:
-        return libdevice.fast_dividef(values, divisors)
-
-
-@triton.jit
 def _alphas_vjp(
     blend: Blend, group: Group, alpha: tl.tensor, live: tl.tensor, added: tl.tensor, rest: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -175,7 +165,7 @@ def _alphas_vjp(
     """
     is_first = tl.arange(0, GROUP)[:, None] == 0
     minus_rest = tl.cumsum(tl.where(is_first, added - rest[None, :], added), 0)
-    grad = tl.where(alpha < MAX_ALPHA, added + minus_rest * _quotient(live, 1 - alpha), 0.0)
+    grad = tl.where(alpha < MAX_ALPHA, added + minus_rest * quotient(live, 1 - alpha), 0.0)
     if blend.has_discs:
         grad *= tl.where(is_disc(blend, group) & (alpha > 0), 1 / alpha * DISC_SLOPE, 1.0)
     return grad, -row_of(minus_rest, GROUP - 1)
@@ -230,9 +220,9 @@ def blend_backward(
 
     while size_of(batch) > 0:
         coming, pick = load_ahead(blend, tile, pick, end)
-        slot, size, falloffs = 0, size_of(batch), falloffs_of(batch, tile)
+        slot, size, published = 0, size_of(batch), for_all_pixels(batch, tile)
         while slot < size:
-            group = group_of(batch, falloffs, slot)
+            group = group_of(batch, published, slot)
             alpha = alphas(blend, tile, group)
             live, weight, transmittance = weights(alpha, transmittance)
             grad_weight = _weights_vjp(blend, tile, group, upstream)

@@ -20,8 +20,8 @@ from rastergrad.ops.gaussians.group_kernels import (
     Tile,
     alphas,
     any_of,
-    falloffs_of,
     first_batch,
+    for_all_pixels,
     group_of,
     load_ahead,
     load_features,
@@ -152,9 +152,9 @@ def _blend(
                 tl.store(state[None, :] + channel * state.shape[0], color, is_channel)
                 tl.store(state + blend.splats.channels * state.shape[0], transmittance)
         coming, pick = load_ahead(blend, tile, pick, end)
-        first, size, falloffs = 0, size_of(batch), falloffs_of(batch, tile)
+        first, size, published = 0, size_of(batch), for_all_pixels(batch, tile)
         while (first < size) & any_of(transmittance > MIN_TRANSMITTANCE):
-            group = group_of(batch, falloffs, first)
+            group = group_of(batch, published, first)
             _, weight, transmittance = weights(alphas(blend, tile, group), transmittance)
             color = _add_colors(blend, tile, group, weight, color)
             coverage += tl.sum(weight, 0)

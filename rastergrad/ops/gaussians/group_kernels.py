@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from rastergrad.ops.blocks.broadcasts import Published, from_lanes, publish
 from rastergrad.ops.gaussians import footprints
 from rastergrad.ops.gaussians.footprints import Falloff, Footprint
 from rastergrad.ops.gaussians.list_kernels import (
@@ -110,7 +111,7 @@ def load_ahead(blend: Blend, tile: Tile, pick: Pick, end: tl.tensor) -> tuple[Ba
     channels: tl.tuple = ()
     if blend.lanes == FEW_CHANNELS:
         for channel in tl.static_range(blend.splats.channels):
-            channels += (tl.load(features + channel, exists, other=0.0),)
+            channels += (tl.load(features + channel, exists, other=0.0).to(tl.float32),)
     following = next_pick(blend.lists, tile.reaches, tl.max(pick.after), end)
     return Batch(pick, x, y, footprint, channels), following
 
@@ -127,8 +128,10 @@ def size_of(batch: Batch) -> tl.tensor:
 
 
 @triton.jit
-def falloffs_of(batch: Batch, tile: Tile) -> Falloff:
-    return Falloff(*formulas.falloff_of(batch.footprint, batch.x - tile.x, batch.y - tile.y))
+def for_all_pixels(batch: Batch, tile: Tile) -> Published:
+    """The batch's falloffs, and then its channels."""
+    falloff = formulas.falloff_of(batch.footprint, batch.x - tile.x, batch.y - tile.y)
+    return Published(*publish(falloff + batch.channels))
 
 
 @triton.jit
@@ -138,18 +141,10 @@ def from_lane(values: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _columns(fields: tl.tuple, first: tl.tensor) -> tl.tuple:
-    columns: tl.tuple = ()
-    for field in tl.static_range(len(fields)):
-        columns += (from_lane(fields[field].to(tl.float32), first)[:, None],)
-    return columns
-
-
-@triton.jit
-def group_of(batch: Batch, falloffs: Falloff, first: tl.tensor) -> Group:
+def group_of(batch: Batch, published: Published, first: tl.tensor) -> Group:
     """From the batch's lane `first` on."""
-    falloff = Falloff(*_columns(falloffs, first))
-    return Group(from_lane(batch.pick.index, first), falloff, _columns(batch.channels, first))
+    columns = from_lanes(published, first + tl.arange(0, GROUP))
+    return Group(from_lane(batch.pick.index, first), Falloff(*columns[:6]), columns[6:])
 
 
 @triton.jit
