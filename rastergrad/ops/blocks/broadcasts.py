@@ -43,13 +43,13 @@ def publish(fields: tl.tuple) -> Published:
 
 @triton.jit
 def from_lanes(published: Published, lanes: tl.tensor) -> tl.tuple:
-    """Each field's column [N, 1], as the `lanes` [N] hold it."""
-    columns: tl.tuple = ()
+    """Each field [N], as the `lanes` [N] hold it."""
+    found: tl.tuple = ()
     for k in tl.static_range(len(published.fields)):
         if has_ptx():
             at = (published.tables[k // 4] + 16 * lanes,)
             row = tl.inline_asm_elementwise(_LOAD, "=f,=f,=f,=f,r", at, (tl.float32,) * 4, True, 1)
-            columns += (row[k % 4][:, None],)
+            found += (row[k % 4],)
         else:
-            columns += (tl.gather(published.fields[k], lanes, 0)[:, None],)
-    return columns
+            found += (tl.gather(published.fields[k], lanes, 0),)
+    return found

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rastergrad.ops.blocks.arrays import load_or, stack4
+from rastergrad.ops.blocks.arrays import load_or, stack4, unstack4
+from rastergrad.ops.blocks.broadcasts import Published, from_lanes, publish
 from rastergrad.ops.blocks.scatter import scatter_add, scatter_rows
 from rastergrad.ops.formulas.xp_triton import quotient
 from rastergrad.ops.gaussians import footprints
@@ -25,7 +26,6 @@ from rastergrad.ops.gaussians.group_kernels import (
     alphas,
     first_batch,
     for_all_pixels,
-    from_lane,
     group_of,
     is_disc,
     load_ahead,
@@ -33,7 +33,6 @@ from rastergrad.ops.gaussians.group_kernels import (
     pixel_offsets,
     row_of,
     size_of,
-    sum_where,
     tile_of,
     weights,
 )
@@ -91,10 +90,10 @@ def _moments(values: tl.tensor, monomials: tl.tensor) -> Moments:
     """[G] of `values` [G, P]."""
     high, low = _in_two(_paired(values))
     sums = tl.dot(high, monomials, tl.dot(low, monomials))
-    columns: tl.tuple = ()
-    for column in tl.static_range(6):
-        columns += (sum_where(tl.arange(0, 8)[None, :] == column, sums, 1),)
-    return Moments(*columns)
+    even, odd = tl.split(tl.reshape(sums, [GROUP, 4, 2]))
+    total, y, xy, _ = unstack4(even)
+    x, xx, yy, _ = unstack4(odd)
+    return Moments(total, x, y, xx, xy, yy)
 
 
 @triton.jit
@@ -172,16 +171,19 @@ def _alphas_vjp(
 
 
 @triton.jit
+def _ellipses_of(batch: Batch, tile: Tile) -> Published:
+    """Their centres, from the tile's middle, and their footprints."""
+    return Published(*publish((batch.x - tile.x, batch.y - tile.y) + batch.footprint))
+
+
+@triton.jit
 def _footprints_vjp(
-    tile: Tile, batch: Batch, first: tl.tensor, moments: Moments
+    ellipses: Published, first: tl.tensor, moments: Moments
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of a group's centres [G, 2] and footprints [G, 4]."""
-    a, b, c, opacity = batch.footprint
-    footprint = Footprint(
-        from_lane(a, first), from_lane(b, first), from_lane(c, first), from_lane(opacity, first)
-    )
-    x, y = from_lane(batch.x, first) - tile.x, from_lane(batch.y, first) - tile.y
-    grad_x, grad_y, grad = formulas.alpha_vjp(footprint, formulas.moments_about(moments, x, y))
+    x, y, a, b, c, opacity = from_lanes(ellipses, first + tl.arange(0, GROUP))
+    about_centers = formulas.moments_about(moments, x, y)
+    grad_x, grad_y, grad = formulas.alpha_vjp(Footprint(a, b, c, opacity), about_centers)
     return tl.join(grad_x, grad_y), stack4(*grad)
 
 
@@ -221,6 +223,7 @@ def blend_backward(
     while size_of(batch) > 0:
         coming, pick = load_ahead(blend, tile, pick, end)
         slot, size, published = 0, size_of(batch), for_all_pixels(batch, tile)
+        ellipses = _ellipses_of(batch, tile)
         while slot < size:
             group = group_of(batch, published, slot)
             alpha = alphas(blend, tile, group)
@@ -244,7 +247,7 @@ def blend_backward(
             row = tile.view * blend.splats.per_view + index
             if grad_absolute is not None:
                 scatter_rows(grad_absolute, row, sizes, exists, 2)
-            grad_center, grad_footprint = _footprints_vjp(tile, batch, slot, moments)
+            grad_center, grad_footprint = _footprints_vjp(ellipses, slot, moments)
             if grad_centers is not None:
                 scatter_rows(grad_centers, row, grad_center, exists, 2)
             if grad_footprints is not None:

@@ -104,7 +104,8 @@ def gaussian_for_disc(disc: Footprint) -> Footprint:
 def alpha_vjp(footprint: Footprint, moments: Moments) -> tuple[Tensor, Tensor, Footprint]:
     """Of the centre's x and y and of the footprint, from the moments of log alpha's gradient."""
     a, b, c, opacity = footprint
-    grad = Footprint(-0.5 * moments.xx, -moments.xy, -0.5 * moments.yy, moments.total / opacity)
+    grad_opacity = xp.quotient(moments.total, opacity)
+    grad = Footprint(-0.5 * moments.xx, -moments.xy, -0.5 * moments.yy, grad_opacity)
     return a * moments.x + b * moments.y, b * moments.x + c * moments.y, grad
 
 

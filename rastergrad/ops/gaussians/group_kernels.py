@@ -135,16 +135,11 @@ def for_all_pixels(batch: Batch, tile: Tile) -> Published:
 
 
 @triton.jit
-def from_lane(values: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """A group's [G] of a batch's `values`."""
-    return tl.gather(values, first + tl.arange(0, GROUP), 0)
-
-
-@triton.jit
 def group_of(batch: Batch, published: Published, first: tl.tensor) -> Group:
     """From the batch's lane `first` on."""
-    columns = from_lanes(published, first + tl.arange(0, GROUP))
-    return Group(from_lane(batch.pick.index, first), Falloff(*columns[:6]), columns[6:])
+    lanes = first + tl.arange(0, GROUP)
+    columns = [field[:, None] for field in from_lanes(published, lanes)]
+    return Group(tl.gather(batch.pick.index, lanes, 0), Falloff(*columns[:6]), columns[6:])
 
 
 @triton.jit
