@@ -9,11 +9,13 @@ import torch
 from trust import calls
 
 from rastergrad import ops
+from rastergrad.ops.runtime.shortcuts import PLAIN_CALLS
+from rastergrad.ops.runtime.tape import PLAYS_BEFORE_GRAPH
 
 # Sparse tensors check their sites, and strided convolutions count theirs, on the host.
 NEVER_WAITING = [call for call in calls.CALLS if call is not calls.sparse_conv]
-# Enough for every cache, and for the route that repeated calls take.
-WARM_UP = 8
+# Enough for every cache, and for the tapes and then the graphs that repeated calls get.
+WARM_UP = PLAIN_CALLS + 2 * PLAYS_BEFORE_GRAPH
 
 
 @pytest.fixture

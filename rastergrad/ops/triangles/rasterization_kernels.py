@@ -52,13 +52,14 @@ def _resolve(tiles: Tiles, out: Fragments, keys: Pointer, mesh: Indexed, TIE: tl
     """`out.barycentrics` is the packed image. Without that, barycentrics take the keys' place."""
     tile = own_tile(tiles)
     face, depth = read_visible(keys, tile, TIE)
+    # First, which frees their registers for more warps while the corners load.
+    tl.store(out.face + tile.index, face, tile.inside)
+    tl.store(out.depth + tile.index, depth, tile.inside)
     zero = tl.zeros_like(depth)
     first, second = Varying(zero, zero, zero), Varying(zero, zero, zero)
     if any_lane(face >= 0):  # where empty pixels read corners of zeros, whose barycentrics are zero
         a, b, c = load_clip(mesh, corner_rows(mesh, tile.view, face))
         first, second = barycentric.barycentrics(a, b, c, pixel_centre(tile))
-    tl.store(out.face + tile.index, face, tile.inside)
-    tl.store(out.depth + tile.index, depth, tile.inside)
     store_pair(None, out.derivatives, tile, first, second, 2)
     if out.barycentrics is None:
         # The key of an empty pixel already reads as two zeros.
