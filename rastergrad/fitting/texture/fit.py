@@ -162,8 +162,7 @@ def _fit(
     shape = refined.shape.geometry() if options.refine_shape else refined.shape.rest
     distance = misplacement(mesh, refined.world_from_mesh)
     # Photos that lined up, and that nothing has moved, need no second look.
-    is_unchanged = refined.cameras_were_right and not distance and not options.refine_shape
-    is_proven = agreement.is_convincing and is_unchanged
+    is_proven = agreement.is_convincing and refined.is_unchanged
     if not (
         refined.is_placed and (is_proven or ranks.once(lambda: lines_up(shape, refined.views)))
     ):

@@ -1,6 +1,7 @@
 """Correcting the cameras, the mesh's place among them, and its shape, from coarse to fine."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,10 +17,12 @@ from rastergrad.fitting.texture.refinement.refiner import Refiner
 from rastergrad.fitting.texture.refinement.schedule import Schedule
 from rastergrad.fitting.texture.refinement.shape import ShapeCorrections
 from rastergrad.fitting.texture.refinement.subdivision import Subdivision
+from rastergrad.fitting.texture.refinement.verdict import disagreement
 from rastergrad.fitting.unwrapping.atlas import Atlas
 from rastergrad.render.mesh import Mesh
 
 _LONGEST_EDGE = 3  # over the finest spacing of nodes
+_IN_PLACE = torch.eye(4, dtype=torch.float64, device="cpu")
 _MOST_MOVES = 6
 # Over the mesh's size: the misplacement that sends the alignment back to its start, and the part of
 # it that does so if the cameras have not followed it. A phone's scan is often 0.8% off as a whole.
@@ -27,6 +30,7 @@ _MISPLACED, _UNMENDED = 0.012, 0.004
 _STRICTER = 3  # once the mesh has been moved
 # Of the mesh's squared error: what a move must promise to remove, and what the moves may leave.
 _EXPLAINED, _ERROR_LEFT = 0.25, 0.4
+_SPOILT = 1.1  # times the disagreement of the photos as they were given
 
 
 class Refinement(NamedTuple):
@@ -37,7 +41,7 @@ class Refinement(NamedTuple):
     views: list[View]  # corrected, and in the mesh's world
     world_from_mesh: Tensor  # [4, 4] to the world of the given cameras
     is_placed: bool  # False if the mesh was still moving when the attempts ran out
-    cameras_were_right: bool
+    is_unchanged: bool  # whether the mesh stays, and most of the cameras do
 
 
 class _Attempt(NamedTuple):
@@ -79,21 +83,23 @@ def refine(
     if scales != coarse and (wants_shape or not refiner.cameras_are_right(margin=2)):
         refiner.align(scales[-1])
     progress("Aligning photos", 1, 1)
-    return Refinement(
-        divided,
-        atlas,
-        subdivision.parents,
-        refiner.shape,
-        refiner.corrected_views(),
-        world_from_mesh,
-        is_placed,
-        refiner.cameras_are_right(),
-    )
+    shape, corrected = refiner.shape, refiner.corrected_views()
+    has_moved = wants_shape or misplacement(mesh, world_from_mesh) > 0
+    is_unchanged = refiner.cameras_are_right() and not has_moved
+
+    def is_spoilt() -> bool:
+        after = disagreement(shape.geometry() if wants_shape else geometry, atlas, corrected)
+        return after > _SPOILT * disagreement(geometry, atlas, views)
+
+    result = partial(Refinement, divided, atlas, subdivision.parents)
+    if not is_unchanged and ranks.once(is_spoilt):
+        return result(ShapeCorrections(geometry), list(views), _IN_PLACE, True, True)
+    return result(shape, corrected, world_from_mesh, is_placed, is_unchanged)
 
 
 def _placed(mesh: Mesh, attempt: Callable[[Tensor], _Attempt]) -> tuple[_Attempt, bool]:
     """The attempt to go on with, and whether the mesh has come to rest in it."""
-    first = last = attempt(torch.eye(4, dtype=torch.float64))
+    first = last = attempt(_IN_PLACE)
     is_done = is_placed = first.found.explained < _EXPLAINED or _is_placed(mesh, first.found, 1)
     for _ in range(_MOST_MOVES):
         if is_done:
