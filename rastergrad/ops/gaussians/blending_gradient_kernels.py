@@ -173,7 +173,8 @@ def _alphas_vjp(
 @triton.jit
 def _ellipses_of(batch: Batch, tile: Tile) -> Published:
     """Their centres, from the tile's middle, and their footprints."""
-    return Published(*publish((batch.x - tile.x, batch.y - tile.y) + batch.footprint))
+    center = batch.x - tile.x, batch.y - tile.y
+    return Published(*publish(center + batch.footprint))
 
 
 @triton.jit

@@ -50,7 +50,7 @@ from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel, power_of_two
 
 # The quickest on an H100, for the plainest calls. The others would spill.
-FORWARD_REGISTERS, BACKWARD_REGISTERS = 64, 168
+FORWARD_REGISTERS, BACKWARD_REGISTERS = 72, 168
 
 
 def _splats_and_screen(options: Options, *inputs: Any) -> tuple[Splats, Screen]:

@@ -162,5 +162,5 @@ def span_between(footprint: Footprint, top: Tensor, bottom: Tensor) -> tuple[Ten
     right = xp.sqrt(xp.maximum(a * reach - determinant * right_y * right_y, 0.0))
     nearest = xp.clamp(xp.zeros_like(top), top, bottom)
     reaches = determinant * nearest * nearest <= a * reach
-    least, greatest = (-b * left_y - left) / a, (right - b * right_y) / a
+    least, greatest = xp.quotient(-b * left_y - left, a), xp.quotient(right - b * right_y, a)
     return xp.where(reaches, least, 1e30), xp.where(reaches, greatest, -1e30)

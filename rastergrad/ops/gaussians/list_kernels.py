@@ -75,7 +75,7 @@ def build_lists(splats: Splats, screen: Screen) -> tuple[Lists, Tensor]:
     programs = min(room, count * screen.cells.total) // BLOCK.value + 1
     bins = bin_boxes(boxes, splats.depths, screen.cells, programs * BLOCK.value)
     words = programs * (BLOCK.value // WORD.value)
-    lists = Lists(bins.entries, bins.entries.new_zeros(PATCHES.value**2, words), bins.level, words)
+    lists = Lists(bins.entries, bins.entries.new_empty(PATCHES.value**2, words), bins.level, words)
     _mark_patches(programs, lists, bins, splats, screen, num_warps=8)
     return lists, bins.spans
 
@@ -132,15 +132,18 @@ def _reached_columns(
 ) -> tl.tensor:
     """A bit for each patch of a row whose first pixel is at (`left`, `top`) from the centre."""
     least, greatest = formulas.span_between(footprint, top, top + (side - 1))
-    first = tl.clamp(tl.ceil((least - left + 1) / side - 1), 0.0, PATCHES).to(tl.int32)
-    end = tl.clamp(tl.floor((greatest - left) / side + 1), 0.0, PATCHES).to(tl.int32)
+    first = tl.clamp(tl.ceil((least - left + 1) * (1 / side) - 1), 0.0, PATCHES).to(tl.int32)
+    end = tl.clamp(tl.floor((greatest - left) * (1 / side) + 1), 0.0, PATCHES).to(tl.int32)
     return tl.maximum((1 << end) - (1 << first), 0).to(tl.uint32)
 
 
 @kernel
 def _mark_patches(lists: Lists, bins: Bins, splats: Splats, screen: Screen) -> None:
     cells, rows_in_word = screen.cells, WORD // PATCHES
-    if tl.load(bins.keys + tl.program_id(0) * BLOCK) == cells.total:
+    word = tl.program_id(0) * (BLOCK // WORD) + tl.arange(0, BLOCK // WORD)
+    if tl.load(bins.keys + tl.program_id(0) * BLOCK) == cells.total:  # past the list's end
+        every_patch = tl.arange(0, PATCHES * PATCHES).to(tl.int64)
+        tl.store(lists.reaches + every_patch[:, None] * lists.words + word[None, :], 0)
         return
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(bins.keys + entry).to(tl.int32)
@@ -153,7 +156,6 @@ def _mark_patches(lists: Lists, bins: Bins, splats: Splats, screen: Screen) -> N
     top = ((cell_y - place_in_bin(cell_y, level)) * (PATCHES * screen.tile) + 0.5) - y
     side = ((1 << level) * screen.tile).to(tl.float32)
 
-    word = tl.program_id(0) * (BLOCK // WORD) + tl.arange(0, BLOCK // WORD)
     for first_row in range(0, PATCHES, rows_in_word):
         reached = tl.zeros([BLOCK], tl.uint32)
         for row in tl.static_range(WORD // PATCHES):
