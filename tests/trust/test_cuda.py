@@ -1,6 +1,7 @@
 """Streams, devices, graphs, repeatability and leaks. All calls share their compiled kernels."""
 
 import gc
+import math
 import sys
 import time
 
@@ -9,13 +10,12 @@ import torch
 from trust import calls
 
 from rastergrad import ops
-from rastergrad.ops.runtime.shortcuts import PLAIN_CALLS
-from rastergrad.ops.runtime.tape import PLAYS_BEFORE_GRAPH
+from rastergrad.ops.runtime import shortcuts, tape
 
 # Sparse tensors check their sites, and strided convolutions count theirs, on the host.
 NEVER_WAITING = [call for call in calls.CALLS if call is not calls.sparse_conv]
 # Enough for every cache, and for the tapes and then the graphs that repeated calls get.
-WARM_UP = PLAIN_CALLS + 2 * PLAYS_BEFORE_GRAPH
+WARM_UP = shortcuts.PLAIN_CALLS + 2 * tape.PLAYS_BEFORE_GRAPH
 
 
 @pytest.fixture
@@ -122,8 +122,10 @@ def test_deterministic_gradients_repeat_to_the_bit(call, cuda, crowded, determin
     ("call", "steps"),
     [(calls.texture_renderer, 10_000), (calls.point_renderer, 2_000), (calls.scene, 500)],
 )
-def test_steps_leak_nothing(call, steps, cuda):
+def test_steps_leak_nothing(call, steps, cuda, monkeypatch):
     take_step = warmed_up(call, calls.arguments(call, cuda))
+    # Addresses that the allocator seldom gives would get their graphs late, up to a tape's limit.
+    monkeypatch.setattr(tape, "PLAYS_BEFORE_GRAPH", math.inf)
     gc.collect()
     on_device, on_host = torch.cuda.memory_allocated(), sys.getallocatedblocks()
     objects = len(gc.get_objects())

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import rastergrad as rg
 from rastergrad import ops
 from rastergrad.compat import nvdiffrast as dr
-from rastergrad.ops.runtime import driver, shortcuts
+from rastergrad.ops.runtime import driver, shortcuts, tape
 
 
 def assert_tapes_agree(function, inputs, device):
@@ -45,6 +45,14 @@ def test_a_graph_follows_values_and_addresses(cuda, monkeypatch):
         if step == 30:
             held.append(found)  # so that later results lie elsewhere
     assert launched
+
+
+def test_a_tape_keeps_few_graphs_however_many_addresses_it_meets(taping, monkeypatch):
+    (device, played), (clip, faces) = taping, soup(2)
+    monkeypatch.setattr(tape, "MOST_PLACEMENTS", 3)
+    held = [ops.rasterize(clip.to(device), faces.to(device), (4, 4)) for _ in range(8)]
+    assert len({found.face.data_ptr() for found in held}) == 8
+    assert 0 < len(played[-1].placements) <= 3
 
 
 def test_tapes_can_be_turned_off(taping, monkeypatch):
