@@ -36,6 +36,7 @@ _OTHER_FRAME = "it may be in another coordinate frame or scale than the cameras"
 # Correlations, as in a `Consistency`.
 _CONVINCING, _CONVINCING_DETAIL, _HOPELESS, _CLEAR_GAIN = 0.75, 0.8, 0.4, 0.2
 _ALIGNED_DETAIL = 0.7  # rough scans by phones reach 0.78 before they are aligned
+_CERTAIN = 0.995  # of colours alone, since soft shades have no detail to agree on
 
 
 class Agreement(NamedTuple):
@@ -73,7 +74,9 @@ def check_agreement(geometry: NormalizedMesh, capture: Capture) -> Agreement:
 def lines_up(geometry: NormalizedMesh, views: Sequence[View]) -> bool:
     """Whether the `views` agree on the mesh as aligned ones do, as far as can be told."""
     found = PhotoConsistency(geometry, views)(torch.clone)
-    return not found.decided or (found.colors >= _CONVINCING and found.detail >= _ALIGNED_DETAIL)
+    if not found.decided or found.colors >= _CERTAIN:
+        return True
+    return found.colors >= _CONVINCING and found.detail >= _ALIGNED_DETAIL
 
 
 def _rank(found: Consistency) -> tuple[float, bool]:

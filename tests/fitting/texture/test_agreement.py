@@ -90,6 +90,13 @@ def test_a_shift_is_noticed_among_many_near_views():
     assert lines_up(NormalizedMesh(TRUTH, "cpu"), capture.views)
 
 
+def test_soft_shades_line_up_though_they_have_no_detail():
+    views = cameras(10, 256)
+    capture = rg.Capture.from_tensors(views, photograph(sphere(pattern(3)), views))
+    assert lines_up(NormalizedMesh(sphere(), "cpu"), capture.views)
+    assert not lines_up(NormalizedMesh(sphere(radius=0.8), "cpu"), capture.views)
+
+
 def test_a_fit_that_explains_little_is_warned_of(shoot):
     views, photos = shoot
     with pytest.warns(UserWarning, match="renders match the photos poorly"):

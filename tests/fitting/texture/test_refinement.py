@@ -86,10 +86,11 @@ def test_right_cameras_stay_though_a_smooth_pattern_hardly_pins_them():
 def test_a_good_capture_of_soft_shades_is_left_as_it_is(refine_shape):
     truth, views = sphere(pattern(3)), cameras(6, 64)
     capture = rg.Capture.from_tensors(views, photograph(truth, views))
-    result = rg.fit_texture(sphere(), capture, refine_shape=refine_shape)
+    # With its UVs, since rounding decides the new charts of so regular a mesh.
+    result = rg.fit_texture(sphere(torch.zeros(2, 2, 3)), capture, refine_shape=refine_shape)
     assert max(photo.shift for photo in result.photos) == 0
     torch.testing.assert_close(result.mesh.vertices[: len(truth.vertices)], truth.vertices)
-    assert psnr(result.mesh, truth) > 42
+    assert psnr(result.mesh, truth) > 53
 
 
 def test_a_mesh_that_is_out_of_place_is_mended_with_a_warning(photos):
