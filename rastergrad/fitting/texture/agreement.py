@@ -36,7 +36,7 @@ _OTHER_FRAME = "it may be in another coordinate frame or scale than the cameras"
 # Correlations, as in a `Consistency`.
 _CONVINCING, _CONVINCING_DETAIL, _HOPELESS, _CLEAR_GAIN = 0.75, 0.8, 0.4, 0.2
 _ALIGNED_DETAIL = 0.7  # rough scans by phones reach 0.78 before they are aligned
-_CERTAIN = 0.995  # of colours alone, since soft shades have no detail to agree on
+_CERTAIN = 0.999  # of colours alone, since soft shades have no detail to agree on
 
 
 class Agreement(NamedTuple):

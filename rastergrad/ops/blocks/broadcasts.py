@@ -30,14 +30,17 @@ class Published(NamedTuple):
 
 @triton.jit
 def publish(fields: tl.tuple) -> Published:
-    """They can be read until the same call is reached again."""
+    """They can be read until the same call is reached again.
+
+    Each thread must hold one element: a second would get a table of its own.
+    """
     tables: tl.tuple = ()
     if has_ptx():
         lane, padded = tl.arange(0, 32), fields + (fields[0],) * 3
         for k in tl.static_range(0, len(fields), 4):
             row = (lane, padded[k], padded[k + 1], padded[k + 2], padded[k + 3])
             table = tl.inline_asm_elementwise(_STORE, "=&r,r,f,f,f,f", row, tl.int32, False, 1)
-            tables += (tl.max(table),)
+            tables += (tl.max(table),)  # loads need this address, and so follow the store
     return Published(fields, tables)
 
 

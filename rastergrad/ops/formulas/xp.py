@@ -70,7 +70,7 @@ def divide(value: Tensor, divisor: Tensor) -> Tensor:
 
 
 def quotient(value: Bound, divisor: Tensor) -> Tensor:
-    """For inner loops, where the divisor is of ordinary size: within 2 ulp, and quick."""
+    """For inner loops: quick, and within 2 ulp if the divisor's size is from 2⁻¹²⁶ to 2¹²⁶."""
     return value / divisor
 
 

@@ -49,7 +49,7 @@ from rastergrad.ops.runtime import launch
 from rastergrad.ops.runtime.definition import Backward, Tensors
 from rastergrad.ops.runtime.launch import Pointer, batch_stride, kernel, power_of_two
 
-# The quickest on an H100, for the plainest calls. The others would spill.
+# The quickest on an H100 with Triton 3.6, for the plainest calls. The others need more.
 FORWARD_REGISTERS, BACKWARD_REGISTERS = 72, 168
 
 

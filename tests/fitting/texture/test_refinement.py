@@ -13,6 +13,8 @@ from rastergrad.fitting.texture.refinement.lattice import Lattice
 from rastergrad.fitting.texture.refinement.placement import Placement
 from rastergrad.fitting.texture.refinement.shape import ShapeCorrections
 from rastergrad.fitting.texture.refinement.subdivision import Subdivision
+from rastergrad.fitting.texture.refinement.verdict import is_spoilt
+from rastergrad.fitting.unwrapping.atlas import make_atlas
 
 
 def lumpy(mesh):
@@ -91,6 +93,18 @@ def test_a_good_capture_of_soft_shades_is_left_as_it_is(refine_shape):
     assert max(photo.shift for photo in result.photos) == 0
     torch.testing.assert_close(result.mesh.vertices[: len(truth.vertices)], truth.vertices)
     assert psnr(result.mesh, truth) > 53
+
+
+def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
+    faint = lumpy(sphere(rg.srgb_to_linear(0.35 + 0.3 * rg.linear_to_srgb(pattern(24)))))
+    views, ramp = cameras(10, 128), torch.linspace(-1, 1, 128).exp()[:, None]
+    capture = rg.Capture.from_tensors(views, ramp * photograph(faint, views)[..., :3])
+    right, small = (
+        NormalizedMesh(rg.Mesh(scale * faint.vertices.detach(), faint.faces), "cpu")
+        for scale in (1, 0.85)
+    )
+    atlas = make_atlas(faint, right, torch.ones(len(faint.faces)), 256, 1, 256)
+    assert not is_spoilt(atlas, (small, capture.views), (right, capture.views))
 
 
 def test_a_mesh_that_is_out_of_place_is_mended_with_a_warning(photos):

@@ -17,7 +17,7 @@ from rastergrad.fitting.texture.refinement.refiner import Refiner
 from rastergrad.fitting.texture.refinement.schedule import Schedule
 from rastergrad.fitting.texture.refinement.shape import ShapeCorrections
 from rastergrad.fitting.texture.refinement.subdivision import Subdivision
-from rastergrad.fitting.texture.refinement.verdict import disagreement
+from rastergrad.fitting.texture.refinement.verdict import is_spoilt
 from rastergrad.fitting.unwrapping.atlas import Atlas
 from rastergrad.render.mesh import Mesh
 
@@ -30,7 +30,6 @@ _MISPLACED, _UNMENDED = 0.012, 0.004
 _STRICTER = 3  # once the mesh has been moved
 # Of the mesh's squared error: what a move must promise to remove, and what the moves may leave.
 _EXPLAINED, _ERROR_LEFT = 0.25, 0.4
-_SPOILT = 1.1  # times the disagreement of the photos as they were given
 
 
 class Refinement(NamedTuple):
@@ -86,14 +85,12 @@ def refine(
     shape, corrected = refiner.shape, refiner.corrected_views()
     has_moved = wants_shape or misplacement(mesh, world_from_mesh) > 0
     is_unchanged = refiner.cameras_are_right() and not has_moved
-
-    def is_spoilt() -> bool:
-        after = disagreement(shape.geometry() if wants_shape else geometry, atlas, corrected)
-        return after > _SPOILT * disagreement(geometry, atlas, views)
-
     result = partial(Refinement, divided, atlas, subdivision.parents)
-    if not is_unchanged and ranks.once(is_spoilt):
-        return result(ShapeCorrections(geometry), list(views), _IN_PLACE, True, True)
+    reshaped = shape.geometry() if wants_shape else geometry
+    verdict = partial(is_spoilt, atlas, (geometry, views), (reshaped, corrected))
+    if not is_unchanged and ranks.once(verdict):
+        as_given = ShapeCorrections(geometry), list(views), _IN_PLACE
+        return result(*as_given, is_placed=True, is_unchanged=True)
     return result(shape, corrected, world_from_mesh, is_placed, is_unchanged)
 
 

@@ -23,14 +23,25 @@ from rastergrad.fitting.unwrapping.graphs import segment_reduce
 
 _TEXTURE_SIDE = 256
 _MOST_PAIRS = 1 << 21  # of a view and a point
-_GAIN_ROUNDS = 8
+_MOST_VIEWS, _GAIN_ROUNDS = 200, 8
+# Photos that disagree more do so by their light, of which a mesh that is too small sees less.
+_GOOD = 0.03
+_SPOILT = 1.1  # times the disagreement of the photos as they were given
+
+Alignment = tuple[NormalizedMesh, Sequence[View]]
 
 
-def disagreement(geometry: NormalizedMesh, atlas: Atlas, views: Sequence[View]) -> float:
+def is_spoilt(atlas: Atlas, given: Alignment, corrected: Alignment) -> bool:
+    before = _disagreement(atlas, *given)
+    return before < _GOOD and _disagreement(atlas, *corrected) > _SPOILT * before
+
+
+def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View]) -> float:
     """How far a photo's log brightness at a point typically lies from that of all the photos.
 
     It is NaN if no two of them show one point.
     """
+    views = views[:: math.ceil(len(views) / _MOST_VIEWS)]
     texels = Texels(geometry, atlas, _TEXTURE_SIDE)
     step = len(texels.points) * len(views) // _MOST_PAIRS + 1
     parts = []
