@@ -257,6 +257,14 @@ def test_bad_options(shoot, option, message):
         fit(sphere(), *shoot, **option)
 
 
+def test_each_step_keeps_its_total_and_reaches_it(shoot):
+    told = []
+    fit(sphere(), *shoot, progress=lambda *step: told.append(step))
+    ends = {step: done for step, done, _ in told}
+    assert "Aligning photos" in ends
+    assert {(step, total) for step, _, total in told} == set(ends.items())
+
+
 def test_what_cannot_succeed_is_refused_before_the_fit(tmp_path):
     views, steps = cameras(2, projection="orthographic"), []
     options = {"save_cameras": tmp_path, "progress": lambda *step: steps.append(step)}

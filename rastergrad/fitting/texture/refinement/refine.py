@@ -81,7 +81,7 @@ def refine(
     (refiner, world_from_mesh, _), is_placed = _placed(mesh, attempt)
     if scales != coarse and (wants_shape or not refiner.cameras_are_right(margin=2)):
         refiner.align(scales[-1])
-    progress("Aligning photos", 1, 1)
+    progress("Aligning photos", 100, 100)
     shape, corrected = refiner.shape, refiner.corrected_views()
     has_moved = wants_shape or misplacement(mesh, world_from_mesh) > 0
     is_unchanged = refiner.cameras_are_right() and not has_moved
