@@ -95,6 +95,16 @@ def test_a_good_capture_of_soft_shades_is_left_as_it_is(refine_shape):
     assert psnr(result.mesh, truth) > 53
 
 
+def test_vignetting_on_soft_shades_does_not_move_the_mesh():
+    truth, views = sphere(pattern(2)), cameras(6, 128)
+    photos, squares = photograph(truth, views), torch.linspace(-1, 1, 128).square()
+    photos[..., :3] *= (-0.1 * (squares + squares[:, None])).exp()[..., None]
+    capture = rg.Capture.from_tensors(views, photos)
+    result = rg.fit_texture(sphere(torch.zeros(2, 2, 3)), capture, size=128)
+    assert result.misplacement == 0
+    assert psnr(result.mesh, truth) > 38
+
+
 def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
     faint = lumpy(sphere(rg.srgb_to_linear(0.35 + 0.3 * rg.linear_to_srgb(pattern(24)))))
     views, ramp = cameras(10, 128), torch.linspace(-1, 1, 128).exp()[:, None]
@@ -104,7 +114,20 @@ def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
         for scale in (1, 0.85)
     )
     atlas = make_atlas(faint, right, torch.ones(len(faint.faces)), 256, 1, 256)
-    assert not is_spoilt(atlas, (small, capture.views), (right, capture.views))
+    assert not is_spoilt(atlas, (small, capture.views), (right, capture.views), moves_mesh=True)
+
+
+def test_a_small_print_that_does_not_line_up_lets_the_mesh_move():
+    paper = torch.full((64, 128, 3), 0.6)
+    paper[30:33, 0:3] = 0.02
+    truth, views = sphere(paper), cameras(10, 96)
+    photos = rg.Capture.from_tensors(views, photograph(truth, views)).views
+    off, right = (
+        NormalizedMesh(rg.Mesh(truth.vertices.detach() + shift, truth.faces), "cpu")
+        for shift in (0.025, 0)
+    )
+    atlas = make_atlas(truth, right, torch.ones(len(truth.faces)), 256, 1, 256)
+    assert not is_spoilt(atlas, (off, photos), (right, photos), moves_mesh=True)
 
 
 def test_a_mesh_that_is_out_of_place_is_mended_with_a_warning(photos):

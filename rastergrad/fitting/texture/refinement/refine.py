@@ -83,11 +83,12 @@ def refine(
         refiner.align(scales[-1])
     progress("Aligning photos", 100, 100)
     shape, corrected = refiner.shape, refiner.corrected_views()
-    has_moved = wants_shape or misplacement(mesh, world_from_mesh) > 0
-    is_unchanged = refiner.cameras_are_right() and not has_moved
+    moves_mesh = misplacement(mesh, world_from_mesh) > 0
+    is_unchanged = refiner.cameras_are_right() and not (moves_mesh or wants_shape)
     result = partial(Refinement, divided, atlas, subdivision.parents)
     reshaped = shape.geometry() if wants_shape else geometry
-    verdict = partial(is_spoilt, atlas, (geometry, views), (reshaped, corrected))
+    alignments = (geometry, views), (reshaped, corrected)
+    verdict = partial(is_spoilt, atlas, *alignments, moves_mesh=moves_mesh)
     if not is_unchanged and ranks.once(verdict):
         as_given = ShapeCorrections(geometry), list(views), _IN_PLACE
         return result(*as_given, is_placed=True, is_unchanged=True)

@@ -7,6 +7,7 @@ so those shades count.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,20 +28,29 @@ _MOST_VIEWS, _GAIN_ROUNDS = 200, 8
 # Photos that disagree more do so by their light, of which a mesh that is too small sees less.
 _GOOD = 0.03
 _SPOILT = 1.1  # times the disagreement of the photos as they were given
+# Photos that agree so well do not show a misplaced mesh. Moving it can still lower what is left,
+# by lining up their vignetting.
+_IN_PLACE = 0.01
 
 Alignment = tuple[NormalizedMesh, Sequence[View]]
 
 
-def is_spoilt(atlas: Atlas, given: Alignment, corrected: Alignment) -> bool:
+class _Disagreement(NamedTuple):
+    """How far a photo's log brightness at a point lies from that of all the photos."""
+
+    mean: float
+    rms: float  # in which a sparse pattern, such as print, counts too
+
+
+def is_spoilt(atlas: Atlas, given: Alignment, corrected: Alignment, *, moves_mesh: bool) -> bool:
     before = _disagreement(atlas, *given)
-    return before < _GOOD and _disagreement(atlas, *corrected) > _SPOILT * before
+    if moves_mesh and before.rms < _IN_PLACE:
+        return True
+    return before.mean < _GOOD and _disagreement(atlas, *corrected).mean > _SPOILT * before.mean
 
 
-def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View]) -> float:
-    """How far a photo's log brightness at a point typically lies from that of all the photos.
-
-    It is NaN if no two of them show one point.
-    """
+def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View]) -> _Disagreement:
+    """NaN if no two photos show one point."""
     views = views[:: math.ceil(len(views) / _MOST_VIEWS)]
     texels = Texels(geometry, atlas, _TEXTURE_SIDE)
     step = len(texels.points) * len(views) // _MOST_PAIRS + 1
@@ -53,7 +63,7 @@ def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View])
         parts.append((numbers, seen.points, *seen.read(torch.stack(images))))
     view, point, brightness, weight = map(torch.cat, zip(*parts, strict=True))
     if not len(point):
-        return math.nan
+        return _Disagreement(math.nan, math.nan)
     weight = weight * (point.bincount()[point] > 1)
 
     def less_means(values: Tensor, groups: Tensor) -> Tensor:
@@ -63,4 +73,5 @@ def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View])
     residual = less_means(brightness, point)
     for _ in range(_GAIN_ROUNDS):
         residual = less_means(less_means(residual, view), point)
-    return float(residual.abs() @ weight / weight.sum())
+    shares = weight / weight.sum()
+    return _Disagreement(float(residual.abs() @ shares), float(residual.square() @ shares) ** 0.5)
