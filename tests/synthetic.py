@@ -49,6 +49,13 @@ def photograph(mesh, cameras):
     return torch.cat([rendering.color, rendering.alpha], -1)
 
 
+def vignetted(photos, falloff):
+    """Square `photos` [B, H, W, 4], with exp(-falloff) of the light at the middle of each side."""
+    squares = torch.linspace(-1, 1, photos.shape[1]).square()
+    gain = (-falloff * (squares + squares[:, None])).exp()[..., None]
+    return torch.cat([photos[..., :3] * gain, photos[..., 3:]], -1)
+
+
 def psnr(mesh, truth, size=96, **options):
     """In sRGB, from new directions."""
     views = cameras(3, size, **{"azimuth": 17, "elevation": 10.0, **options})

@@ -72,6 +72,13 @@ def median(values: Tensor, dim: int) -> Tensor:
     return values.nanquantile(0.5, dim, keepdim=True, interpolation="lower")
 
 
+def squared_radii(like: Tensor) -> Tensor:
+    """Each pixel's squared distance from the middle, in heights, with the shape of `like`."""
+    height, width = like.shape[-2:]
+    y, x = (torch.arange(n, device=like.device) - (n - 1) / 2 for n in (height, width))
+    return ((y[:, None] ** 2 + x**2) / height**2).expand_as(like)
+
+
 def central_differences(planes: Tensor) -> Tensor:  # [B, H, W] to [2, B, H, W]
     """Twice the change per column, and per row."""
     padded = F.pad(planes, (1, 1, 1, 1), mode="replicate")

@@ -52,11 +52,12 @@ class PhotoConsistency:
         points, faces = (torch.cat(part) for part in zip(*samples, strict=True))
         if not len(points):
             return Consistency(in_view=False)
-        colors = points.new_full((self.count, len(points), 6), torch.nan)
+        colors = points.new_full((self.count, len(points), 7), torch.nan)
         for gbuffer, (batch, photos) in zip(gbuffers, self.thumbnails, strict=True):
             cells = scaled_size(batch.size, 1 / _DETAIL_PIXELS)
             surroundings = planes.local_mean(photos[:3], gbuffer.confidence, cells)
-            images = torch.cat([planes.blur(photos[:3]), surroundings])
+            radii = planes.squared_radii(photos[3:])
+            images = torch.cat([planes.blur(photos[:3]), surroundings, radii])
             seen = gbuffer.project(points, faces)
             colors[batch.span][seen.views, seen.points] = seen.read(images).T
         if correlations := _correlations(colors):
@@ -110,8 +111,8 @@ def _sample(geometry: NormalizedMesh, views: Sequence[View]) -> list[View]:
 def _correlations(colors: Tensor) -> list[float]:
     """Over B views, the median correlation with the best-matching other: of colours, and detail.
 
-    `colors` [B, N, 6] holds each point's colour and that of its surroundings, or NaN. The result
-    is empty if the views share too little, or show no pattern.
+    `colors` [B, N, 7] holds each point's colour, that of its surroundings and its squared radius
+    in the photo, or NaN. The result is empty if the views share too little, or show no pattern.
     """
     pairs = torch.combinations(torch.arange(len(colors), device=colors.device))  # [P, 2]
     seen = ~colors[..., 0].isnan()[pairs]  # [P, 2, N]
@@ -121,12 +122,13 @@ def _correlations(colors: Tensor) -> list[float]:
         return []
     pairs, shared = pairs[enough], shared[enough]
     both = colors[pairs].where(shared[:, None, :, None], torch.nan)
-    own, around = (both - planes.median(both, 2)).split(3, 3)
-    marked = (planes.median(own.norm(dim=3), 2) > _PLAIN).flatten(1).all(1)
+    own, around, radii = (both - planes.median(both, 2)).split([3, 3, 1], 3)
+    own, detail = _less_vignetting(own, radii), own - around
+    marked = (_contrast(own) > _PLAIN).flatten(1).all(1)
     views = pairs[marked].flatten()
     if len(judged := views.unique()) < 3:
         return []
-    patterns = torch.stack([own, own - around], 2)[marked]  # [P, 2, 2, N, 3]
+    patterns = torch.stack([own, detail], 2)[marked]  # [P, 2, 2, N, 3]
     # Evened out, so that a passer-by or a strip of sky cannot decide.
     strength = patterns.norm(dim=4, keepdim=True)
     patterns = patterns / (strength + planes.median(strength, 3))
@@ -134,3 +136,16 @@ def _correlations(colors: Tensor) -> list[float]:
     values = torch.cosine_similarity(patterns[:, 0], patterns[:, 1], 2).repeat_interleave(2, 0)
     best = segment_reduce(values, views, "amax")[judged]
     return planes.median(best, 0)[0].tolist()
+
+
+def _less_vignetting(colors: Tensor, radii: Tensor) -> Tensor:
+    """Pairs of centred `colors` [P, 2, N, 3], less what their squared `radii` make them differ."""
+    changes, steps = (each.diff(dim=1).flatten(0, 2) for each in (colors, radii))
+    falloff = (changes * steps).nansum(0) / (steps.square().nansum() + planes.TINY)
+    evened = colors - falloff.clamp(max=0) * radii
+    # Where a mesh strays over the background, this would paint both photos with one pattern.
+    return evened.where(_contrast(evened) < _contrast(colors), colors)
+
+
+def _contrast(colors: Tensor) -> Tensor:  # [P, 2, N, 3] to [P, 2, 1, 1]
+    return planes.median(colors.norm(dim=3, keepdim=True), 2)

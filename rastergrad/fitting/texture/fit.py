@@ -33,6 +33,7 @@ from rastergrad.fitting.texture.previews import previews
 from rastergrad.fitting.texture.refinement.cameras import in_other_world
 from rastergrad.fitting.texture.refinement.placement import misplacement
 from rastergrad.fitting.texture.refinement.refine import Refinement, refine
+from rastergrad.fitting.texture.refinement.verdict import agree_closely
 from rastergrad.fitting.texture.results import TextureFit
 from rastergrad.fitting.texture.solver import Solver
 from rastergrad.fitting.texture.survey import survey
@@ -161,11 +162,13 @@ def _fit(
     )
     shape = refined.shape.geometry() if options.refine_shape else refined.shape.rest
     distance = misplacement(mesh, refined.world_from_mesh)
+
+    def is_aligned() -> bool:
+        return lines_up(shape, refined.views) or agree_closely(refined.atlas, shape, refined.views)
+
     # Photos that lined up, and that nothing has moved, need no second look.
     is_proven = agreement.is_convincing and refined.is_unchanged
-    if not (
-        refined.is_placed and (is_proven or ranks.once(lambda: lines_up(shape, refined.views)))
-    ):
+    if not (refined.is_placed and (is_proven or ranks.once(is_aligned))):
         warnings.warn(
             "the photos line up poorly on the mesh even after their alignment; it may be too far "
             "out of place, or the poses wrong",

@@ -5,7 +5,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from synthetic import RED, TRUTH, cameras, pattern, photograph, psnr, sphere, write_capture
+from synthetic import (
+    RED,
+    TRUTH,
+    cameras,
+    pattern,
+    photograph,
+    psnr,
+    sphere,
+    vignetted,
+    write_capture,
+)
 
 import rastergrad as rg
 from rastergrad.fitting.normalized_mesh import NormalizedMesh
@@ -80,6 +90,15 @@ def test_a_plain_object_is_not_refused(seed):
     photos = photograph(mesh, views)
     capture = rg.Capture.from_tensors(views, photos[..., :3] + 1 - photos[..., 3:])
     assert check_agreement(NormalizedMesh(mesh, "cpu"), capture)[:2] == (None, "")
+
+
+@pytest.mark.parametrize("falloff", [0.3, 0.6])
+def test_vignetting_is_not_taken_for_a_pattern_that_fails_to_line_up(falloff):
+    faint, views = sphere(0.3 + 0.1 * pattern(3)), cameras(12, 96)
+    capture = rg.Capture.from_tensors(views, vignetted(photograph(faint, views), falloff))
+    geometry = NormalizedMesh(faint, "cpu")
+    assert not check_agreement(geometry, capture).fault
+    assert lines_up(geometry, capture.views)
 
 
 def test_a_shift_is_noticed_among_many_near_views():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from synthetic import cameras, pattern, photograph, psnr, sphere
+from synthetic import cameras, pattern, photograph, psnr, sphere, vignetted
 
 import rastergrad as rg
 from rastergrad.fitting.normalized_mesh import NormalizedMesh
@@ -13,7 +13,7 @@ from rastergrad.fitting.texture.refinement.lattice import Lattice
 from rastergrad.fitting.texture.refinement.placement import Placement
 from rastergrad.fitting.texture.refinement.shape import ShapeCorrections
 from rastergrad.fitting.texture.refinement.subdivision import Subdivision
-from rastergrad.fitting.texture.refinement.verdict import is_spoilt
+from rastergrad.fitting.texture.refinement.verdict import agree_closely, is_spoilt
 from rastergrad.fitting.unwrapping.atlas import make_atlas
 
 
@@ -95,14 +95,14 @@ def test_a_good_capture_of_soft_shades_is_left_as_it_is(refine_shape):
     assert psnr(result.mesh, truth) > 53
 
 
-def test_vignetting_on_soft_shades_does_not_move_the_mesh():
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("falloff", "least"), [(0.1, 38), (0.5, 26)])
+def test_vignetting_on_soft_shades_does_not_move_the_mesh(falloff, least):
     truth, views = sphere(pattern(2)), cameras(6, 128)
-    photos, squares = photograph(truth, views), torch.linspace(-1, 1, 128).square()
-    photos[..., :3] *= (-0.1 * (squares + squares[:, None])).exp()[..., None]
-    capture = rg.Capture.from_tensors(views, photos)
+    capture = rg.Capture.from_tensors(views, vignetted(photograph(truth, views), falloff))
     result = rg.fit_texture(sphere(torch.zeros(2, 2, 3)), capture, size=128)
     assert result.misplacement == 0
-    assert psnr(result.mesh, truth) > 38
+    assert psnr(result.mesh, truth) > least
 
 
 def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
@@ -117,7 +117,19 @@ def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
     assert not is_spoilt(atlas, (small, capture.views), (right, capture.views), moves_mesh=True)
 
 
-def test_a_small_print_that_does_not_line_up_lets_the_mesh_move():
+@pytest.mark.parametrize(("shift", "is_kept"), [(0, True), (0.022, False)])
+def test_a_move_must_prove_itself_on_a_faint_pattern(shift, is_kept):
+    faint, views = sphere(0.3 + 0.3 * pattern()), cameras(10, 96)
+    photos = rg.Capture.from_tensors(views, photograph(faint, views)).views
+    given, moved = (
+        NormalizedMesh(rg.Mesh(faint.vertices.detach() + each, faint.faces), "cpu")
+        for each in (0.025, shift)
+    )
+    atlas = make_atlas(faint, given, torch.ones(len(faint.faces)), 256, 1, 256)
+    assert is_spoilt(atlas, (given, photos), (moved, photos), moves_mesh=True) != is_kept
+
+
+def test_a_small_print_that_does_not_line_up_counts_as_disagreement():
     paper = torch.full((64, 128, 3), 0.6)
     paper[30:33, 0:3] = 0.02
     truth, views = sphere(paper), cameras(10, 96)
@@ -127,7 +139,8 @@ def test_a_small_print_that_does_not_line_up_lets_the_mesh_move():
         for shift in (0.025, 0)
     )
     atlas = make_atlas(truth, right, torch.ones(len(truth.faces)), 256, 1, 256)
-    assert not is_spoilt(atlas, (off, photos), (right, photos), moves_mesh=True)
+    assert agree_closely(atlas, right, photos)
+    assert not agree_closely(atlas, off, photos)
 
 
 def test_a_mesh_that_is_out_of_place_is_mended_with_a_warning(photos):

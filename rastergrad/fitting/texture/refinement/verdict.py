@@ -1,8 +1,8 @@
-"""Whether the corrections have spoilt a good capture.
+"""Whether a capture is good, and whether the corrections have spoilt it.
 
 Registration lays whatever is smooth in a photo to the light. Where the surface has nothing but soft
 shades, it then follows noise, and moves cameras that were right. Here a photo has only one gain,
-so those shades count.
+and all share their vignetting, so those shades count.
 """
 
 import math
@@ -28,9 +28,9 @@ _MOST_VIEWS, _GAIN_ROUNDS = 200, 8
 # Photos that disagree more do so by their light, of which a mesh that is too small sees less.
 _GOOD = 0.03
 _SPOILT = 1.1  # times the disagreement of the photos as they were given
-# Photos that agree so well do not show a misplaced mesh. Moving it can still lower what is left,
-# by lining up their vignetting.
-_IN_PLACE = 0.01
+# Where they agree this closely, a move of the mesh must prove itself, and leave only such a share.
+_CLOSE, _MENDED = 0.01, 0.5
+_LEAST = 0.0005  # less proves nothing, since gains alone explain photos that hardly overlap
 
 Alignment = tuple[NormalizedMesh, Sequence[View]]
 
@@ -44,9 +44,12 @@ class _Disagreement(NamedTuple):
 
 def is_spoilt(atlas: Atlas, given: Alignment, corrected: Alignment, *, moves_mesh: bool) -> bool:
     before = _disagreement(atlas, *given)
-    if moves_mesh and before.rms < _IN_PLACE:
-        return True
-    return before.mean < _GOOD and _disagreement(atlas, *corrected).mean > _SPOILT * before.mean
+    limit = before.mean * (_MENDED if moves_mesh and before.rms < _CLOSE else _SPOILT)
+    return before.mean < _GOOD and (limit < _LEAST or _disagreement(atlas, *corrected).mean > limit)
+
+
+def agree_closely(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View]) -> bool:
+    return _disagreement(atlas, geometry, views).rms < _CLOSE
 
 
 def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View]) -> _Disagreement:
@@ -58,10 +61,11 @@ def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View])
     for batch, photos in thumbnails(geometry, views):
         gbuffer = GBuffer(geometry, batch.cameras, photos[3])
         seen = gbuffer.project(texels.points[::step], texels.faces[::step])
-        images = log_brightness(photos)[0], gbuffer.confidence * gbuffer.cosine.abs()
+        weight = gbuffer.confidence * gbuffer.cosine.abs()
+        images = log_brightness(photos)[0], planes.squared_radii(weight), weight
         numbers = seen.views.long() + batch.span.start
         parts.append((numbers, seen.points, *seen.read(torch.stack(images))))
-    view, point, brightness, weight = map(torch.cat, zip(*parts, strict=True))
+    view, point, brightness, radii, weight = map(torch.cat, zip(*parts, strict=True))
     if not len(point):
         return _Disagreement(math.nan, math.nan)
     weight = weight * (point.bincount()[point] > 1)
@@ -70,8 +74,13 @@ def _disagreement(atlas: Atlas, geometry: NormalizedMesh, views: Sequence[View])
         sums, weights = (segment_reduce(each, groups) for each in (values * weight, weight))
         return values - (sums / (weights + planes.TINY))[groups]
 
-    residual = less_means(brightness, point)
-    for _ in range(_GAIN_ROUNDS):
-        residual = less_means(less_means(residual, view), point)
+    def less_texture_and_gains(values: Tensor) -> Tensor:
+        for _ in range(_GAIN_ROUNDS):
+            values = less_means(less_means(values, point), view)
+        return less_means(values, point)
+
     shares = weight / weight.sum()
+    brightness, radii = map(less_texture_and_gains, (brightness, radii))
+    falloff = (brightness * radii) @ shares / (radii.square() @ shares + planes.TINY)
+    residual = brightness - falloff * radii
     return _Disagreement(float(residual.abs() @ shares), float(residual.square() @ shares) ** 0.5)
