@@ -1,4 +1,4 @@
-"""Draw results/breadth_h100.json as docs/images/breadth.png: python -m benchmarks.chart"""
+"""Draw results/breadth_gpu.json as docs/images/breadth.png: python -m benchmarks.chart"""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ KINDS = {
 
 
 def main() -> None:
-    rows = json.loads((ROOT / "benchmarks/results/breadth_h100.json").read_text("utf-8"))
+    rows = json.loads((ROOT / "benchmarks/results/breadth_gpu.json").read_text("utf-8"))
     rows = [row for row in rows if "peer" in row]
     cases = list(dict.fromkeys(row["case"] for row in rows))
     figure = Figure((8, 1.3 + 0.2 * len(cases)), layout="constrained")
@@ -31,7 +31,7 @@ def main() -> None:
         places = [cases.index(row["case"]) for row in own]
         axes.scatter(ratios, places, 26, color, marker=marker, label=label, zorder=2)
     axes.set(
-        xscale="log", ylim=(len(cases), -1), xlabel="the fastest peer's time over ours, on an H100"
+        xscale="log", ylim=(len(cases), -1), xlabel="the fastest peer's time over ours, on an H200"
     )
     ticks = [0.5, 1, 2, 5, 10, 30, 100, 300]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])

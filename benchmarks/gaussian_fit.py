@@ -35,7 +35,10 @@ def main() -> None:
     fit = rg.fit_gaussians(folder / "transforms_train.json", progress=note_time)
     print(f"{times[1] - times[0]:.1f} s", fit.summary(), flush=True)
     scene = rg.Scene(splats=fit.gaussians.requires_grad_(False), background=1.0)
-    scores = [psnr(scene, view) for view in rg.load_capture(folder / "transforms_test.json").views]
+    views = rg.load_capture(folder / "transforms_test.json").views
+    # By number, since in the order of names every eighth view would be another set.
+    views = sorted(views, key=lambda view: int(Path(view.name).stem.removeprefix("r_")))
+    scores = [psnr(scene, view) for view in views]
     print(f"All {len(scores)} test views: {statistics.fmean(scores):.2f} dB")
     print(f"Every eighth: {statistics.fmean(scores[::8]):.2f} dB")
 

@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--device", choices=SHRINK, default="cuda")
     parser.add_argument("-o", "--output", type=Path, help="default: in benchmarks/results")
     args = parser.parse_args()
-    output = args.output or RESULTS / f"breadth_{'h100' if args.device == 'cuda' else 'cpu'}.json"
+    output = args.output or RESULTS / f"breadth_{'gpu' if args.device == 'cuda' else 'cpu'}.json"
     if args.device == "cpu":
         torch.set_num_threads(1)
     # Cases that are not timed now keep their earlier results.
