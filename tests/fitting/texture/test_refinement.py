@@ -105,15 +105,19 @@ def test_vignetting_on_soft_shades_does_not_move_the_mesh(falloff, least):
     assert psnr(result.mesh, truth) > least
 
 
+def placed(mesh, scale=1, shift=0):
+    return NormalizedMesh(rg.Mesh(scale * mesh.vertices.detach() + shift, mesh.faces), "cpu")
+
+
+def atlas_of(mesh):
+    return make_atlas(mesh, placed(mesh), torch.ones(len(mesh.faces)), 256, 1, 256)
+
+
 def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
     faint = lumpy(sphere(rg.srgb_to_linear(0.35 + 0.3 * rg.linear_to_srgb(pattern(24)))))
     views, ramp = cameras(10, 128), torch.linspace(-1, 1, 128).exp()[:, None]
     capture = rg.Capture.from_tensors(views, ramp * photograph(faint, views)[..., :3])
-    right, small = (
-        NormalizedMesh(rg.Mesh(scale * faint.vertices.detach(), faint.faces), "cpu")
-        for scale in (1, 0.85)
-    )
-    atlas = make_atlas(faint, right, torch.ones(len(faint.faces)), 256, 1, 256)
+    atlas, right, small = atlas_of(faint), placed(faint), placed(faint, scale=0.85)
     assert not is_spoilt(atlas, (small, capture.views), (right, capture.views), moves_mesh=True)
 
 
@@ -121,11 +125,7 @@ def test_light_that_moves_with_the_camera_does_not_favour_a_small_mesh():
 def test_a_move_must_prove_itself_on_a_faint_pattern(shift, is_kept):
     faint, views = sphere(0.3 + 0.3 * pattern()), cameras(10, 96)
     photos = rg.Capture.from_tensors(views, photograph(faint, views)).views
-    given, moved = (
-        NormalizedMesh(rg.Mesh(faint.vertices.detach() + each, faint.faces), "cpu")
-        for each in (0.025, shift)
-    )
-    atlas = make_atlas(faint, given, torch.ones(len(faint.faces)), 256, 1, 256)
+    atlas, given, moved = atlas_of(faint), placed(faint, shift=0.025), placed(faint, shift=shift)
     assert is_spoilt(atlas, (given, photos), (moved, photos), moves_mesh=True) != is_kept
 
 
@@ -134,11 +134,7 @@ def test_a_small_print_that_does_not_line_up_counts_as_disagreement():
     paper[30:33, 0:3] = 0.02
     truth, views = sphere(paper), cameras(10, 96)
     photos = rg.Capture.from_tensors(views, photograph(truth, views)).views
-    off, right = (
-        NormalizedMesh(rg.Mesh(truth.vertices.detach() + shift, truth.faces), "cpu")
-        for shift in (0.025, 0)
-    )
-    atlas = make_atlas(truth, right, torch.ones(len(truth.faces)), 256, 1, 256)
+    atlas, right, off = atlas_of(truth), placed(truth), placed(truth, shift=0.025)
     assert agree_closely(atlas, right, photos)
     assert not agree_closely(atlas, off, photos)
 
